@@ -1,0 +1,11 @@
+from . import curvature as curvature
+from . import forecast as forecast
+from . import nn as nn
+from . import optim as optim
+from . import reservoir as reservoir
+from . import text as text
+from . import training as training
+from .curvature import Objective as Objective
+from .curvature import least_squares as least_squares
+from .training import History as History
+from .training import fit as fit

@@ -1,0 +1,25 @@
+"""The command line. Commands import the library inside their bodies, which keeps --help quick."""
+
+import sys
+
+import typer
+
+from ravine.cli import text
+
+app = typer.Typer(
+    help="Train the networks that plain gradient descent cannot.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.add_typer(text.app, name="text")
+
+
+def main() -> None:
+    """Run the command line. A ValueError or OSError is the user's to mend, and gets one line."""
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+    try:
+        app()
+    except (ValueError, OSError) as error:
+        sys.exit(f"ravine: {' '.join(str(error).splitlines())}")
