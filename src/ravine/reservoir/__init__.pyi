@@ -1,0 +1,2 @@
+from .core import Ensemble as Ensemble
+from .core import Reservoir as Reservoir

@@ -1,0 +1,126 @@
+"""A vector of LANES floats for Numba, so that a kernel keeps a block of units in registers.
+
+Numba vectorises only innermost loops, and the innermost loop of a reservoir is over a unit's few
+connections. LLVM splits these vectors to fit whatever registers the processor has.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+LANES = 16
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Zeros that start on a cache line: a load that straddles two costs double."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    raw = np.zeros(size + 64, np.uint8)
+    return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+
+
+class Lanes(types.Type):
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = dtype
+        super().__init__(f"Lanes({dtype})")
+
+
+@register_model(Lanes)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, lanes: Lanes) -> None:
+        scalar = manager.lookup(lanes.dtype).get_value_type()
+        super().__init__(manager, lanes, ir.VectorType(scalar, LANES))
+
+
+@intrinsic
+def load(typing: Any, array: Any, index: Any) -> Any:
+    """The LANES values from array[index] on, along the last axis. Bounds are not checked."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(_address(context, builder, signature.args, values), align=1)
+
+    return Lanes(array.dtype)(array, index), emit
+
+
+@intrinsic
+def store(typing: Any, array: Any, index: Any, lanes: Any) -> Any:
+    """The reverse of `load`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.store(values[2], _address(context, builder, signature.args, values), align=1)
+
+    return types.void(array, index, lanes), emit
+
+
+@intrinsic
+def gather(typing: Any, vector: Any, positions: Any) -> Any:
+    """vector[positions], for positions that `load` read from an array of unsigned integers."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        data = context.make_array(vector)(context, builder, values[0]).data
+        result = context.get_value_type(signature.return_type)(ir.Undefined)
+        for lane in map(cgutils.int32_t, range(LANES)):
+            position = builder.zext(builder.extract_element(values[1], lane), cgutils.intp_t)
+            value = builder.load(builder.gep(data, [position]))
+            result = builder.insert_element(result, value, lane)
+        return result
+
+    return Lanes(vector.dtype)(vector, positions), emit
+
+
+@intrinsic
+def clip(typing: Any, lanes: Any, limit: Any) -> Any:
+    """Into [−limit, limit]. A NaN stays a NaN."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        x, high = values[0], _broadcast(context, builder, values[1], limit, lanes)
+        low = builder.fneg(high)
+        x = builder.select(builder.fcmp_ordered(">", x, high), high, x)
+        return builder.select(builder.fcmp_ordered("<", x, low), low, x)
+
+    return lanes(lanes, limit), emit
+
+
+def _address(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
+    array = context.make_array(kinds[0])(context, builder, values[0])
+    many = isinstance(kinds[1], types.BaseTuple)
+    index = cgutils.unpack_tuple(builder, values[1]) if many else [values[1]]
+    first = cgutils.get_item_pointer(context, builder, kinds[0], array, index)
+    return builder.bitcast(first, context.get_value_type(Lanes(kinds[0].dtype)).as_pointer())
+
+
+def _broadcast(context: Any, builder: Any, value: Any, kind: Any, lanes: Lanes) -> Any:
+    """A scalar takes the precision of the vector, so float32 code needs no typed constants."""
+    if isinstance(kind, Lanes):
+        return value
+    empty = context.get_value_type(lanes)(ir.Undefined)
+    scalar = context.cast(builder, value, kind, lanes.dtype)
+    first = builder.insert_element(empty, scalar, cgutils.int32_t(0))
+    return builder.shuffle_vector(first, empty, ir.VectorType(cgutils.int32_t, LANES)(None))
+
+
+def _define(operation: Callable[..., Any], instruction: str) -> None:
+    def result_type(left: Any, right: Any) -> Lanes | None:
+        return next((kind for kind in (left, right) if isinstance(kind, Lanes)), None)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        operands = (
+            _broadcast(context, builder, value, kind, signature.return_type)
+            for value, kind in zip(values, signature.args, strict=True)
+        )
+        return getattr(builder, instruction)(*operands, flags=("contract",))
+
+    type_callable(operation)(lambda context: result_type)
+    for kinds in (Lanes, Lanes), (Lanes, types.Number), (types.Number, Lanes):
+        lower_builtin(operation, *kinds)(emit)
+
+
+_define(operator.add, "fadd")
+_define(operator.sub, "fsub")
+_define(operator.mul, "fmul")
+_define(operator.truediv, "fdiv")

@@ -1,0 +1,100 @@
+"""Drawn weights, laid out for the kernels, and the two ways to run them."""
+
+import os
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ravine.reservoir import kernels, sparse
+
+THREADS_FROM = 200_000  # unit updates; less work than this is over before a second thread starts
+
+
+class Weights(NamedTuple):
+    """One reservoir. `inputs` is (units, channels), with the fed-back outputs last."""
+
+    recurrent: sparse.Sparse
+    leak: np.ndarray
+    bias: np.ndarray
+    inputs: np.ndarray
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        fields = self._asdict()
+        return fields.pop("recurrent")._asdict() | fields
+
+    @classmethod
+    def from_arrays(cls, arrays: dict[str, np.ndarray]) -> "Weights":
+        """The kernels check no bounds, so what comes from a file is checked here."""
+        matrix = sparse.Sparse(arrays["values"], arrays["columns"])
+        weights = cls(matrix, arrays["leak"], arrays["bias"], arrays["inputs"])
+        units = len(matrix.values)
+        lengths = {len(array) for array in weights.to_arrays().values()}
+        inside = (matrix.columns >= 0) & (matrix.columns < units)
+        if lengths != {units} or matrix.columns.shape != matrix.values.shape or not inside.all():
+            raise ValueError("the saved reservoir's arrays do not fit each other")
+        return weights
+
+
+class Network:
+    """Reservoirs of one size that run side by side. States are (members, sequences, units)."""
+
+    def __init__(self, members: list[Weights], dtype: Any) -> None:
+        self.members, self.dtype = members, np.dtype(dtype)
+        self.units, self.channels = members[0].inputs.shape
+        tables = [np.column_stack([each.leak, each.bias, each.inputs]) for each in members]
+        recurrent = sparse.pack([each.recurrent for each in members], dtype)
+        self._arrays = (sparse.blocks(tables, dtype), *recurrent)
+
+    def rest(self, sequences: int = 1) -> np.ndarray:
+        return np.zeros((len(self.members), sequences, self.units), self.dtype)
+
+    def drive(
+        self,
+        inputs: np.ndarray,
+        edges: Any,
+        state: np.ndarray,
+        out: np.ndarray,
+        noise: np.ndarray | None = None,
+    ) -> None:
+        """Run the sequences inputs[edges[s]:edges[s + 1]], and advance `state` in place.
+
+        The states go to the first columns of `out`, which is (members, steps, units or more).
+        """
+        self._check_channels(inputs.shape[1])
+        if noise is not None:
+            out[..., : self.units] = noise
+        inputs = np.require(inputs, self.dtype, ["C", "W"])
+        edges = np.asarray(edges, np.int64)
+        threads = _threads(state, len(inputs) // state.shape[1])
+        kernels.drive(threads, *self._arrays, inputs, edges, state, out, noise is not None)
+
+    def close_loop(
+        self,
+        readouts: np.ndarray,
+        limits: np.ndarray,
+        known: np.ndarray,
+        state: np.ndarray,
+        last: np.ndarray,
+    ) -> np.ndarray:
+        """Feed the outputs back, from `last` on: (members, sequences, steps, outputs).
+
+        A readout is (outputs, units + channels + 1). Outputs stay within limits[0] and limits[1].
+        """
+        outputs = readouts.shape[1]
+        self._check_channels(known.shape[1] + outputs)
+        y = np.empty((*state.shape[:2], len(known) + 1, outputs))
+        y[:, :, 0] = last
+        arrays = (np.require(each, np.float64, ["C", "W"]) for each in (readouts, limits, known))
+        kernels.close_loop(_threads(state, len(known)), *self._arrays, *arrays, state, y)
+        return y[:, :, 1:]
+
+    def _check_channels(self, channels: int) -> None:
+        if channels != self.channels:
+            raise ValueError(f"this reservoir takes {self.channels} channels, not {channels}")
+
+
+def _threads(state: np.ndarray, steps: int) -> int:
+    if state.shape[0] * state.shape[1] == 1 or state.size * steps < THREADS_FROM:
+        return 1
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    return int(limit) if limit.isdecimal() else os.cpu_count() or 1
