@@ -1,0 +1,127 @@
+"""A blocked matrix product on ravine's tiles, for processors that torch's BLAS underuses."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from ravine import jit
+from ravine.linalg import simd, tiles
+from ravine.linalg.tiles import PANEL_BYTES, TILE_ROWS, floats, multiply, pack, size_of
+
+ZEROS = {torch.float32: np.float32(0), torch.float64: np.float64(0)}
+
+# MKL keeps to AVX2 on AMD's processors, which is half of what those with AVX-512 can do.
+_BEATS_BLAS = "+avx512f" in simd.FEATURES and "+sse4a" in simd.FEATURES
+_SMALL = 3_000_000  # multiply-adds, below which calling a kernel costs more than it saves
+_DEPTH, _PANELS = 256, 8  # a packed block of B, which stays in the second-level cache
+_HUGE_PAGE = 1 << 22  # NumPy asks for huge pages from this size up
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether kernels may reach the tensor's values by address."""
+    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and not tensor.is_sparse
+
+
+def empty(shape: tuple[int, ...], like: Tensor) -> Tensor:
+    """`like.new_empty(shape)`, on huge pages if large: first writes to small ones are slow."""
+    size = math.prod(shape) * like.element_size()
+    if size < _HUGE_PAGE or like.dtype not in ZEROS or not is_plain(like):
+        return like.new_empty(shape)
+    memory = np.empty(size + 64, np.uint8)
+    aligned = memory[-memory.ctypes.data % 64 :][:size]
+    return torch.from_numpy(aligned.view(ZEROS[like.dtype].dtype).reshape(shape))
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b for two matrices with any strides. It records no gradient."""
+    (m, k), n = a.shape, b.shape[1]
+    ours = _BEATS_BLAS and m * k * n >= _SMALL and min(m, n) >= TILE_ROWS and len(b) == k
+    if not (ours and a.dtype in ZEROS and a.dtype == b.dtype and is_plain(a) and is_plain(b)):
+        return a.detach() @ b.detach()
+
+    threads = torch.get_num_threads()
+    along = 1 if k > 4 * max(m, n) else 0 if m >= n else 2
+    c = empty((threads, m, n) if along == 1 else (m, n), a)
+    size = a.element_size()
+    _product(
+        threads,
+        ZEROS[a.dtype],
+        c.data_ptr(),
+        (a.data_ptr(), a.stride(0) * size, a.stride(1) * size),
+        (b.data_ptr(), b.stride(0) * size, b.stride(1) * size),
+        (m, k, n),
+        along,
+        threads,
+    )
+    return c.sum(0) if along == 1 else c
+
+
+Matrix = tuple[int, int, int]  # address, row stride, column stride
+
+
+def _shares(
+    zero: Any, c: int, a: Matrix, b: Matrix, shape: tuple[int, int, int], along: int, parts: int
+) -> None:
+    for part in numba.prange(parts):
+        _share(zero, c, a, b, shape, along, np.int64(part), parts)
+
+
+_product = jit.Threaded(_shares, uses=[tiles, simd])
+
+
+@partial(jit.kernel, uses=[tiles, simd])
+def _share(
+    zero: Any,
+    c: int,
+    a: Matrix,
+    b: Matrix,
+    shape: tuple[int, int, int],
+    along: int,
+    part: int,
+    parts: int,
+) -> None:
+    """One thread's share of the rows, depth or columns. Shares of the depth get a C each."""
+    m, k, n = shape
+    size = size_of(zero)
+    unit = 16  # keeps tiles and vectors whole
+    units = -(-shape[along] // unit)
+    start, stop = (
+        units * part // parts * unit,
+        min(units * (part + 1) // parts * unit, shape[along]),
+    )
+    rows = (start, stop) if along == 0 else (0, m)
+    depths = (start, stop) if along == 1 else (0, k)
+    columns = (start, stop) if along == 2 else (0, n)
+    if along == 1:
+        c += part * m * n * size
+        if start >= stop:
+            floats(zero, c, m * n)[:] = 0
+
+    panel_bytes = _DEPTH * PANEL_BYTES
+    space = np.empty((_PANELS + 2) * panel_bytes, np.uint8)
+    zeros = np.int64(space.ctypes.data) + 63 & -64
+    packed_a = zeros + _PANELS * PANEL_BYTES
+    packed_b = packed_a + panel_bytes
+    space[: packed_a - np.int64(space.ctypes.data)] = 0
+
+    band = PANEL_BYTES // size
+    for j in range(columns[0], columns[1], _PANELS * band):
+        width = min(_PANELS * band, columns[1] - j)
+        for d in range(depths[0], depths[1], _DEPTH):
+            depth = min(_DEPTH, depths[1] - d)
+            pack(zero, packed_b, b[0] + d * b[1] + j * b[2], b[1], b[2], depth, width)
+            for i in range(rows[0], rows[1], band):
+                height = min(band, rows[1] - i)
+                block = (a[0] + i * a[1] + d * a[2], a[1], a[2])
+                if a[2] != size:  # a transposed A would be read a cache line a value
+                    pack(zero, packed_a, block[0], a[2], a[1], depth, height)
+                    block = (packed_a, size, PANEL_BYTES)
+                out = (c + (i * n + j) * size, n * size)
+                base = (zeros, 0) if d == depths[0] else out
+                multiply(zero, out, base, block, packed_b, (height, depth, width))
+    floats(zero, zeros, 1)[0] = space[0]  # a last use, or Numba would free the space early
