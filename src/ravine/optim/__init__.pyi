@@ -1,0 +1,23 @@
+from . import keras as keras
+from . import lr_scheduler as lr_scheduler
+from . import swa_utils as swa_utils
+from .first_order.drop_in import SGD as SGD
+from .first_order.drop_in import Adadelta as Adadelta
+from .first_order.drop_in import Adagrad as Adagrad
+from .first_order.drop_in import Adam as Adam
+from .first_order.drop_in import Adamax as Adamax
+from .first_order.drop_in import AdamW as AdamW
+from .first_order.drop_in import NAdam as NAdam
+from .first_order.drop_in import RMSprop as RMSprop
+from .first_order.muon import Muon as Muon
+from .names import NAMES as NAMES
+from .names import create as create
+from .optimizer import Optimizer as Optimizer
+from .second_order.conjugate_gradient import ConjugateGradient as ConjugateGradient
+from .second_order.diagonal_newton import DiagonalNewton as DiagonalNewton
+from .second_order.hessian_free import HessianFree as HessianFree
+from .second_order.lbfgs import LBFGS as LBFGS
+from .second_order.levenberg_marquardt import LevenbergMarquardt as LevenbergMarquardt
+from .second_order.newton import Newton as Newton
+
+def __getattr__(name: str) -> type: ...

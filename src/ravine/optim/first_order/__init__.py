@@ -1,0 +1,1 @@
+"""First-order optimizers: the update rules, and what runs them."""
