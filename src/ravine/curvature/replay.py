@@ -1,0 +1,105 @@
+"""Running a forward pass again as it ran the first time."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from ravine.nn import scanned
+
+
+@dataclass
+class _Buffer:
+    """A module's buffer at one moment."""
+
+    module: nn.Module
+    name: str
+    tensor: Tensor
+    value: Tensor
+
+    @classmethod
+    def of(cls, module: nn.Module, name: str) -> "_Buffer":
+        tensor = module.get_buffer(name)
+        return cls(module, name, tensor, tensor.detach().clone())
+
+    def changed(self) -> bool:
+        now = self.module.get_buffer(self.name)
+        return now is not self.tensor or not torch.equal(now, self.value)
+
+    def restore(self) -> None:
+        self.tensor.data.copy_(self.value)  # through .data, so that kept graphs stay valid
+        setattr(self.module, self.name, self.tensor)
+
+
+class Replay:
+    """Gives every pass the random numbers and module buffers that the first one found.
+
+    So dropout keeps one mask. Only the first pass leaves a trace, so BatchNorm's running
+    statistics move once. Passes run on kernels that can be differentiated twice.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._random: list[Tensor] = []
+        self._buffers: list[_Buffer] = []
+        self._recurrent = True
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(self._repeat() if self._random else self._record())
+            stack.enter_context(torch.enable_grad())  # a closure may call autograd.grad
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+            scan = stack.enter_context(scanned()) if self._recurrent else None
+            yield
+            self._recurrent = scan is not None and scan.used
+
+    def undo(self) -> None:
+        """Take back what the first pass did to buffers."""
+        for buffer in self._buffers:
+            buffer.restore()
+
+    @contextmanager
+    def _record(self) -> Iterator[None]:
+        self._random = self._random_state()
+        seen, thread = set(), threading.get_ident()
+
+        def note_buffers(module: nn.Module, _: Any) -> None:
+            if module._buffers and module not in seen and threading.get_ident() == thread:
+                seen.add(module)
+                for name, buffer in module.named_buffers(recurse=False):
+                    if buffer.layout == torch.strided and not nn.parameter.is_lazy(buffer):
+                        self._buffers.append(_Buffer.of(module, name))
+
+        with register_module_forward_pre_hook(note_buffers):
+            yield
+        self._buffers = [buffer for buffer in self._buffers if buffer.changed()]
+
+    @contextmanager
+    def _repeat(self) -> Iterator[None]:
+        random = self._random_state()
+        buffers = [_Buffer.of(each.module, each.name) for each in self._buffers]
+        try:
+            self._restore(self._random, self._buffers)
+            yield
+        finally:
+            self._restore(random, buffers)
+
+    def _random_state(self) -> list[Tensor]:
+        if self._device.type == "cpu":
+            return [torch.get_rng_state()]
+        accelerator = torch.get_device_module(self._device)
+        return [torch.get_rng_state(), accelerator.get_rng_state(self._device)]
+
+    def _restore(self, random: list[Tensor], buffers: list[_Buffer]) -> None:
+        torch.set_rng_state(random[0])
+        if self._device.type != "cpu":
+            torch.get_device_module(self._device).set_rng_state(random[1], self._device)
+        for buffer in buffers:
+            buffer.restore()

@@ -1,0 +1,1 @@
+"""Second-order methods, each a direction plus a step control."""
