@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ravine.curvature.chain import Chain
 from ravine.curvature.closures import Closure, Evaluation, Parts
 from ravine.curvature.jacobian import Jacobian, check_custom_functions, named_failures
 from ravine.curvature.losses import loss_hessian, random_signs
@@ -44,7 +45,7 @@ class GaussNewtonBatch(Batch):
             self.loss = loss_hessian(evaluation, params)
         check_custom_functions([evaluation.loss, *self.hidden])
         self.roots = [*self.loss.roots, *self.hidden]
-        self.jacobian = Jacobian(self.roots, params)
+        self.jacobian = Chain.find(self.roots, params) or Jacobian(self.roots, params)
 
     def product(self, vector: Tensor, structural: float) -> Tensor:
         tangents, n = self.jacobian.push(vector), len(self.loss.roots)
