@@ -51,12 +51,13 @@ class _Keras(FirstOrder):
             )
             self._update(index, group["params"], recipe)
 
+    @torch.no_grad()
     def _gradient_norm(self) -> float:
         grads = [p.grad for group in self.param_groups for p in group["params"]]
         dense = [g.coalesce().values() if g.is_sparse else g for g in grads if g is not None]
-        # Squares of 16-bit numbers overflow, and just when clipping is needed.
-        wide = [g.float() if g.itemsize < 4 else g for g in dense]
-        return float(torch.nn.utils.get_total_norm(wide))
+        # A float16 norm would overflow, and just when clipping is needed.
+        norms = [g.norm(dtype=torch.promote_types(g.dtype, torch.float32)) for g in dense]
+        return float(torch.nn.utils.get_total_norm(norms))
 
     def _initial_state(self, param: Tensor, key: str, group: Group) -> Tensor:
         state = super()._initial_state(param, key, group)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..lean import LeanOptimizer, lean_step
 from . import memory
+from .plan import Plan
 from .recipe import COUNTERS, Recipe
 
 Group = dict[str, Any]
@@ -39,7 +40,7 @@ class FirstOrder(LeanOptimizer):
         raise NotImplementedError
 
     @functools.cached_property
-    def _plans(self) -> dict[int, memory.Plan]:
+    def _plans(self) -> dict[int, Plan]:
         """For each group. Copies and pickles leave them behind."""
         return {}
 
@@ -54,12 +55,12 @@ class FirstOrder(LeanOptimizer):
                 self._update_each([p for p in params if p.grad is not None], group, recipe)
             return
         plan = self._plans.get(index)
-        if plan is None or not plan.holds(params, self.state, keys):
-            plan = self._plans[index] = memory.Plan(params, self.state, keys)
+        if plan is None or not plan.refresh(params, self.state, keys):
+            plan = self._plans[index] = Plan(params, self.state, keys)
         left = plan.rest.copy()
         for batch in plan.batches:
             left += batch.update(recipe)
-        if left := [param for param in left if param.grad is not None]:
+        if left and (left := [param for param in left if param.grad is not None]):
             with torch.no_grad():
                 self._update_each(left, group, recipe)
             if any(p.grad is not None and memory.is_ready(p, self.state, keys) for p in plan.rest):

@@ -29,6 +29,8 @@ _STORED_AS = {
 _SIGNATURE = ir.FunctionType(
     ir.VoidType(), [_I64.as_pointer(), DOUBLE.as_pointer(), _I64, _I64, _I64]
 )
+_LINE = 64  # bytes in a cache line, which is what the loop takes at a time
+_LINES_AHEAD = 16  # hardware prefetching stops at each page; asking ahead gains a tenth on SGD
 _FIXED = (bool, str, type(None))  # settings of these types are compiled in
 _libraries: dict[Any, tuple[Any, int]] = {}
 
@@ -76,57 +78,94 @@ def _compile(recipe: Recipe, dtypes: tuple[torch.dtype, ...]) -> tuple[Any, int]
 def _write_loop(function: ir.Function, recipe: Recipe, dtypes: tuple[torch.dtype, ...]) -> None:
     builder = ir.IRBuilder(function.append_basic_block())
     row, numbers, start, stop, count = function.args
-    recipe = recipe._replace(settings=_read_settings(builder, recipe.settings, numbers))
-    pointers = [
-        builder.inttoptr(builder.load(builder.gep(row, [_I64(k)])), _STORED_AS[dtype].as_pointer())
-        for k, dtype in enumerate(dtypes)
-    ]
-    counters = {
-        k: _load(builder, pointers[k]) for k, key in enumerate(recipe.state, 2) if key in COUNTERS
-    }
-
-    def step(i: ir.Value) -> tuple[list[ir.Value], dict[int, Symbol]]:
-        places = [p if k in counters else builder.gep(p, [i]) for k, p in enumerate(pointers)]
-        operands = [
-            counters[k] if k in counters else _load(builder, p) for k, p in enumerate(places)
-        ]
-        written = (0, *range(2, len(places)))  # all but the gradient
-        return places, dict(zip(written, recipe.evaluate(operands, dtypes[0]), strict=True))
-
-    with cgutils.for_range(builder, stop, start=start) as loop:
-        places, results = step(loop.index)
-        for k in sorted(results.keys() - counters.keys()):
-            _store(builder, results[k], places[k])
+    body = _Body(builder, recipe, dtypes, row, numbers)
+    lanes = _LINE // dtypes[0].itemsize
+    tail = builder.sub(stop, builder.srem(builder.sub(stop, start), _I64(lanes)))
+    with cgutils.for_range_slice(builder, start, tail, _I64(lanes)) as (i, _):
+        body.prefetch(builder.add(i, _I64(_LINES_AHEAD * lanes)))
+        body.update(i, lanes)
+    with cgutils.for_range(builder, stop, start=tail) as loop:
+        body.update(loop.index, 1)
     with builder.if_then(cgutils.as_bool_bit(builder, count)):
-        places, results = step(_I64(0))  # LLVM drops all that the counters do not depend on
-        for k in counters:
-            _store(builder, results[k], places[k])
+        body.update(_I64(0), 1, counters=True)  # LLVM drops all that they do not depend on
     builder.ret_void()
 
 
-def _read_settings(builder: ir.IRBuilder, settings: dict[str, Any], numbers: ir.Value) -> Any:
-    names = [name for name, value in settings.items() if type(value) not in _FIXED]
-    return settings | {
-        name: Symbol(builder, builder.load(builder.gep(numbers, [_I64(k)])), scalar=True)
-        for k, name in enumerate(names)
-    }
+class _Body:
+    """Writes the instructions that load the operands, run the recipe and store its results."""
+
+    def __init__(
+        self,
+        builder: ir.IRBuilder,
+        recipe: Recipe,
+        dtypes: tuple[torch.dtype, ...],
+        row: ir.Value,
+        numbers: ir.Value,
+    ) -> None:
+        def read(array: ir.Value, k: int) -> ir.Value:
+            return builder.load(builder.gep(array, [_I64(k)]))
+
+        self.builder, self.dtype = builder, dtypes[0]
+        names = [name for name, value in recipe.settings.items() if type(value) not in _FIXED]
+        symbols = {n: Symbol(builder, read(numbers, k), scalar=True) for k, n in enumerate(names)}
+        self.recipe = recipe._replace(settings=recipe.settings | symbols)
+        self.pointers = {
+            key: builder.inttoptr(read(row, k), _STORED_AS[dtypes[k]].as_pointer())
+            for k, key in enumerate(("param", "grad", *recipe.state))
+        }
+        self.counters = {k: _load(builder, p) for k, p in self.pointers.items() if k in COUNTERS}
+
+    def update(self, i: ir.Value, lanes: int, *, counters: bool = False) -> None:
+        """Store the new values of `lanes` elements from the ith on, or else the new counters."""
+        places = self.pointers | self._places(i, lanes)
+        values = [
+            self.counters[key] if key in COUNTERS else _load(self.builder, place)
+            for key, place in places.items()
+        ]
+        results = self.recipe.evaluate(values, self.dtype)
+        for key, result in zip(("param", *self.recipe.state), results, strict=True):
+            if (key in COUNTERS) == counters:
+                _store(self.builder, result, places[key])
+
+    def prefetch(self, i: ir.Value) -> None:
+        signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
+        hint = cgutils.get_or_insert_function(self.builder.module, signature, "llvm.prefetch.p0")
+        for place in self._places(i, 1).values():
+            address = self.builder.bitcast(place, cgutils.voidptr_t)
+            self.builder.call(hint, [address, _I32(0), _I32(3), _I32(1)])  # read, keep close, data
+
+    def _places(self, i: ir.Value, lanes: int) -> dict[str, ir.Value]:
+        places = {}
+        for key, pointer in self.pointers.items():
+            if key not in COUNTERS:
+                vector = ir.VectorType(pointer.type.pointee, lanes).as_pointer()
+                places[key] = self.builder.bitcast(self.builder.gep(pointer, [i]), vector)
+        return places
+
+
+def _shaped(kind: ir.Type, like: ir.Type) -> ir.Type:
+    return ir.VectorType(kind, like.count) if isinstance(like, ir.VectorType) else kind
 
 
 def _load(builder: ir.IRBuilder, place: ir.Value) -> Symbol:
     """16-bit numbers are worked on as float32."""
-    value = builder.load(place)
-    if value.type == _I16:  # bfloat16 is the top half of a float32
-        value = builder.bitcast(builder.shl(builder.zext(value, _I32), _I32(16)), _FLOAT)
-    return Symbol(builder, value if value.type == DOUBLE else builder.fpext(value, _FLOAT))
+    value = builder.load(place, align=1)
+    short, word, single, double = (_shaped(k, value.type) for k in (_I16, _I32, _FLOAT, DOUBLE))
+    if value.type == short:  # bfloat16 is the top half of a float32
+        value = builder.bitcast(builder.shl(builder.zext(value, word), word(16)), single)
+    return Symbol(builder, value if value.type == double else builder.fpext(value, single))
 
 
 def _store(builder: ir.IRBuilder, symbol: Symbol, place: ir.Value) -> None:
-    if place.type.pointee != _I16:
-        builder.store(builder.fptrunc(symbol.value, place.type.pointee), place)
+    kind = place.type.pointee
+    if kind != _shaped(_I16, kind):
+        builder.store(builder.fptrunc(symbol.value, kind), place, align=1)
         return
-    bits = builder.bitcast(symbol.value, _I32)
-    odd = builder.and_(builder.lshr(bits, _I32(16)), _I32(1))
-    rounded = builder.lshr(builder.add(bits, builder.add(odd, _I32(0x7FFF))), _I32(16))  # to even
+    word = _shaped(_I32, kind)
+    bits = builder.bitcast(symbol.value, word)
+    odd = builder.and_(builder.lshr(bits, word(16)), word(1))
+    rounded = builder.lshr(builder.add(bits, builder.add(odd, word(0x7FFF))), word(16))  # to even
+    is_nan = symbol != symbol
     builder.store(
-        builder.select(symbol != symbol, _I16(0x7FC0), builder.trunc(rounded, _I16)), place
+        builder.select(is_nan, kind(0x7FC0), builder.trunc(rounded, kind)), place, align=1
     )

@@ -35,7 +35,7 @@ class _DropIn(FirstOrder):
             self._update_with_torch(theirs, group)
 
     def _suits_torch(self, param: Any, group: Group) -> bool:
-        """Whether torch's own code is right for this parameter, and faster than tensor operations."""
+        """Whether torch's own code is right here, and faster than the rule on tensors."""
         if param.grad.layout != torch.strided:
             return param.layout != torch.strided
         if group["differentiable"]:

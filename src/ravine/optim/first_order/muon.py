@@ -18,6 +18,7 @@ _SCALES = {
     "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
     "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
 }
+_STACK_ELEMENTS = 1 << 22  # larger stacks multiply no faster, and would cost memory
 _OUTPUT_NAMES = {"classifier", "head", "lm_head", "output", "output_layer", "readout"}
 _LAYERS = (nn.Linear, nn.modules.conv._ConvNd)
 
@@ -85,37 +86,33 @@ class Muon(FirstOrder):
                 if not (group["use_muon"] and _is_matrix(param)):
                     others.append(param)
                 elif param.grad is not None:
-                    shape = sorted((len(param), param.numel() // len(param)))
-                    alike[*shape, param.dtype, param.device].append(param)
-            for matrices in alike.values():
-                self._update_matrices(matrices, group)
+                    alike[len(param), param.numel(), param.dtype, param.device].append(param)
+            for (_, size, _, _), matrices in alike.items():
+                count = max(1, _STACK_ELEMENTS // size)
+                for start in range(0, len(matrices), count):
+                    self._update_matrices(matrices[start : start + count], group)
             if others:
                 self._update(index, others, self._recipe(group))
 
-    @torch.no_grad()
     def _update_matrices(self, params: list[Tensor], group: Group) -> None:
-        """Matrices of one shape, or its transpose, share each product."""
-        dtype, lr = working_type(params[0]), float(group["lr"])
-        stack = torch.stack([_wide(self._direction(p, group)).to(dtype) for p in params])
-        stack = orthogonalise(stack, group["ns_coefficients"], group["ns_steps"])
-        for param, x in zip(params, stack, strict=True):
-            rows, columns = len(param), param.numel() // len(param)
-            scale = _SCALES[group["adjust_lr_fn"] or "original"](rows, columns)
-            if group["weight_decay"]:
-                param.mul_(1 - lr * group["weight_decay"])
-            param.sub_((x.mT if rows > columns else x).reshape(param.shape), alpha=lr * scale)
+        """Matrices of one shape share each product."""
+        with torch.no_grad(), torch.autocast(params[0].device.type, enabled=False):
+            dtype = working_type(params[0])
+            stack = torch.stack([self._direction(param, group).to(dtype) for param in params])
+            stack = orthogonalise(stack, group["ns_coefficients"], group["ns_steps"])
+            lr, scale = float(group["lr"]), _SCALES[group["adjust_lr_fn"] or "original"]
+            for param, x in zip(params, stack, strict=True):
+                if group["weight_decay"]:
+                    param.mul_(1 - lr * group["weight_decay"])
+                param.sub_(x.view(param.shape), alpha=lr * scale(*x.shape))
 
     def _direction(self, param: Any, group: Group) -> Tensor:
         """The momentum as a matrix of unit Frobenius norm."""
         velocity = self._state_tensor(param, "momentum_buffer", group)
         velocity.lerp_(param.grad, 1 - group["momentum"])
-        x = param.grad.lerp(velocity, group["momentum"]) if group["nesterov"] else velocity
+        x = param.grad.lerp(velocity, group["momentum"]) if group["nesterov"] else velocity.clone()
         x = x.flatten(1).to(torch.promote_types(x.dtype, torch.float32))
-        return x / x.norm().clamp(min=group["eps"])
-
-
-def _wide(matrix: Tensor) -> Tensor:
-    return matrix.mT if len(matrix) > matrix.shape[1] else matrix
+        return x.div_(torch.linalg.vector_norm(x).clamp_(min=group["eps"]))
 
 
 def _is_matrix(param: Tensor) -> bool:

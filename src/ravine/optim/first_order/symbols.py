@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
+from numba.core import cgutils
 
 DOUBLE = ir.DoubleType()
 
@@ -19,7 +20,7 @@ def _operator(instruction: str, *, reflected: bool = False) -> Callable[[Symbol,
 
 
 class Symbol:
-    """A number in the code that is being written.
+    """A number, or a vector of them, in the code that is being written.
 
     Types mix as they do in torch. A `scalar` stands for a Python float: it is worked out in
     float64, and takes a tensor's type when it meets one. LLVM lifts that work out of the loop.
@@ -85,7 +86,16 @@ class Symbol:
         """Both operands in one type."""
         pair = [self, self._symbol(other)]
         lead = pair[1] if self.scalar else self
-        return [lead._like(self.builder.fptrunc(each.value, lead.value.type)) for each in pair]
+        return [lead._like(each._as(lead.value.type)) for each in pair]
+
+    def _as(self, kind: ir.Type) -> ir.Value:
+        if kind == self.value.type or not isinstance(kind, ir.VectorType):
+            return self.builder.fptrunc(self.value, kind)
+        lane, first = self.builder.fptrunc(self.value, kind.element), ir.IntType(32)(0)
+        vector = self.builder.insert_element(kind(None), lane, first)
+        return self.builder.shuffle_vector(
+            vector, vector, ir.VectorType(first.type, kind.count)(None)
+        )
 
     def _like(self, value: ir.Value) -> Symbol:
         return Symbol(self.builder, value, scalar=self.scalar)
@@ -94,5 +104,9 @@ class Symbol:
         values = [each.value for each in operands]
         kind = values[0].type
         signature = ir.FunctionType(kind, [kind] * len(values))
-        function = self.builder.module.declare_intrinsic(name, [kind], signature)
+        vector = isinstance(kind, ir.VectorType)
+        name += (
+            f".v{kind.count}{kind.element.intrinsic_name}" if vector else f".{kind.intrinsic_name}"
+        )
+        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
         return operands[0]._like(self.builder.call(function, values))
