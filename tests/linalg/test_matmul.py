@@ -49,3 +49,13 @@ def test_large_buffers_are_aligned_and_whole():
     assert buffer.shape == (3, 500, 1001)
     assert buffer.data_ptr() % 64 == 0
     assert buffer.fill_(1).sum() == buffer.numel()
+
+
+def test_a_buffer_is_used_again_only_once_every_view_is_gone():
+    like = torch.ones(1)
+    view = linalg.empty((1234, 1000), like).fill_(1)[0]
+    address = view.data_ptr()
+    other = linalg.empty((1234, 1000), like).fill_(2)
+    assert (view == 1).all()
+    del view
+    assert linalg.empty((1234, 1000), like).data_ptr() == address != other.data_ptr()

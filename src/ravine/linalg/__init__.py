@@ -1,5 +1,6 @@
 """Matrix products at the processor's full rate."""
 
-from ravine.linalg.product import empty, is_plain, matmul
+from ravine.linalg.memory import empty, is_plain
+from ravine.linalg.product import matmul
 
 __all__ = ["empty", "is_plain", "matmul"]

@@ -1,6 +1,5 @@
 """A blocked matrix product on ravine's tiles, for processors that torch's BLAS underuses."""
 
-import math
 from functools import partial
 from typing import Any
 
@@ -11,37 +10,20 @@ from torch import Tensor
 
 from ravine import jit
 from ravine.linalg import simd, tiles
+from ravine.linalg.memory import ZEROS, empty, is_plain
 from ravine.linalg.tiles import PANEL_BYTES, TILE_ROWS, floats, multiply, pack, size_of
-
-ZEROS = {torch.float32: np.float32(0), torch.float64: np.float64(0)}
 
 # MKL keeps to AVX2 on AMD's processors, which is half of what those with AVX-512 can do.
 _BEATS_BLAS = "+avx512f" in simd.FEATURES and "+sse4a" in simd.FEATURES
 _SMALL = 3_000_000  # multiply-adds, below which calling a kernel costs more than it saves
 _DEPTH, _PANELS = 256, 8  # a packed block of B, which stays in the second-level cache
-_HUGE_PAGE = 1 << 22  # NumPy asks for huge pages from this size up
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """Whether kernels may reach the tensor's values by address."""
-    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and not tensor.is_sparse
-
-
-def empty(shape: tuple[int, ...], like: Tensor) -> Tensor:
-    """`like.new_empty(shape)`, on huge pages if large: first writes to small ones are slow."""
-    size = math.prod(shape) * like.element_size()
-    if size < _HUGE_PAGE or like.dtype not in ZEROS or not is_plain(like):
-        return like.new_empty(shape)
-    memory = np.empty(size + 64, np.uint8)
-    aligned = memory[-memory.ctypes.data % 64 :][:size]
-    return torch.from_numpy(aligned.view(ZEROS[like.dtype].dtype).reshape(shape))
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """a @ b for two matrices with any strides. It records no gradient."""
     (m, k), n = a.shape, b.shape[1]
     ours = _BEATS_BLAS and m * k * n >= _SMALL and min(m, n) >= TILE_ROWS and len(b) == k
-    if not (ours and a.dtype in ZEROS and a.dtype == b.dtype and is_plain(a) and is_plain(b)):
+    if not (ours and a.dtype == b.dtype and is_plain(a) and is_plain(b)):
         return a.detach() @ b.detach()
 
     threads = torch.get_num_threads()

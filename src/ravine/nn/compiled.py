@@ -22,7 +22,7 @@ from torch import Tensor
 
 from ravine import jit, linalg
 from ravine.linalg import simd, tiles
-from ravine.linalg.product import ZEROS
+from ravine.linalg.memory import ZEROS
 from ravine.linalg.simd import Value, Vectors, integer
 from ravine.linalg.tiles import TILE_ROWS, floats, multiply, pack, size_of
 from ravine.nn.formula import Formula
@@ -39,7 +39,7 @@ _kernel = functools.partial(jit.kernel, uses=[tiles, simd])
 
 
 def suits(weight: Tensor, x: Tensor) -> bool:
-    plain = weight.dtype in ZEROS and linalg.is_plain(weight) and linalg.is_plain(x)
+    plain = linalg.is_plain(weight) and type(x) is Tensor and x.is_cpu
     return plain and x.shape[0] * x.shape[1] >= _FEWEST_ROWS
 
 
@@ -72,7 +72,7 @@ def _multiply_row(op: Multiply, zero: Any, matrices: list[Tensor]) -> list[int]:
     if op.inputs.dim() == 2:
         kind, matrix = _LOOKUP, op.matrix.contiguous()
     else:
-        kind, matrix = _PRODUCT, op.out.new_empty(tiles.packed_bytes(depth, width * size) // size)
+        kind, matrix = _PRODUCT, linalg.empty((tiles.packed_bytes(depth, width * size) // size,), op.out)
         row, column = op.matrix.stride()
         pack(zero, matrix.data_ptr(), op.matrix.data_ptr(), row * size, column * size, depth, width)
     matrices.append(matrix)
