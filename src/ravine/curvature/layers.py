@@ -76,6 +76,7 @@ class _Reader:
         """For each weight that the node multiplies by, a function from its δ to the uses."""
         kind, sources = graph.kind(node), [source for source, _ in node.next_functions]
         if hasattr(node, "products"):
+            self.covered.update(self._weight(source)[0] for source in sources[1:])
             yield partial(self._scan, node)
         elif kind in ("Mm", "Addmm"):
             bias = sources[0] if kind == "Addmm" else None

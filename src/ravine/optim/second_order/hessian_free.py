@@ -10,7 +10,8 @@ from torch.optim.optimizer import ParamsT
 
 from ravine.curvature import GGN, Hessian, Objective, conjugate_gradient
 from ravine.curvature.closures import Closure
-from ravine.curvature.preconditioners import Kronecker
+from ravine.curvature.kronecker import Kronecker
+from ravine.optim.second_order import preconditioning
 from ravine.curvature.problem import Problem
 from ravine.optim.lean import lean_step
 from ravine.optim.second_order import damping as rule
@@ -75,9 +76,8 @@ class HessianFree(SecondOrder):
             shift = params.zeros() + damping + (0 if problem.decay is None else problem.decay)
             inverse = None
             if options["preconditioner"] and isinstance(G, GGN):
-                k = Kronecker(params, {})
-                k.update(G, structural, torch.Generator(params.device).manual_seed(state["step"]))
-                inverse = k.inverse(shift)
+                preconditioning.refresh(Kronecker, G, shift, structural, state)
+                inverse = Kronecker(state['inverses'], params)
             solution = conjugate_gradient(
                 lambda v: G.product(v, structural).addcmul_(shift, v),
                 -g,
