@@ -1,2 +1,5 @@
 from .core import Ensemble as Ensemble
 from .core import Reservoir as Reservoir
+from .readouts import RLS as RLS
+from .readouts import Ridge as Ridge
+from .regressor import ESNRegressor as ESNRegressor

@@ -51,6 +51,10 @@ def seed(random_state: Any) -> int:
     return integer("random_state", random_state, 0)
 
 
+def is_auto(value: Any) -> bool:
+    return isinstance(value, str) and value == "auto"
+
+
 def choice(name: str, value: Any, options: Any) -> Any:
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}")

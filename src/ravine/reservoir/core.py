@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Self
 
 import numpy as np
@@ -57,7 +57,7 @@ class Reservoir:
     ) -> None:
         self.units = checks.integer("units", units, 1, MAX_UNITS)
         if isinstance(topology, str):
-            self.topology = checks.choice("topology", topology, topologies.TOPOLOGIES)
+            self.topology: Any = checks.choice("topology", topology, topologies.TOPOLOGIES)
         else:
             self.topology = topologies.given(topology)
             self.units = len(self.topology.values)
@@ -144,12 +144,11 @@ class Reservoir:
 
     @cached_property
     def _recurrent(self) -> sparse.Sparse:
-        if isinstance(matrix := self.topology, str):
-            draw = topologies.TOPOLOGIES[matrix]
-            matrix = draw(self.units, self.connections, self._stream(RECURRENT))
         if self.spectral_radius is None:
-            return matrix
-        if (radius := sparse.spectral_radius(matrix)) == 0:
+            return self.topology
+        if isinstance(self.topology, str):
+            matrix, radius = _draw(self.topology, self.units, self.connections, self.random_state)
+        elif (radius := sparse.spectral_radius(matrix := self.topology)) == 0:
             raise ValueError("the topology matrix has spectral radius 0: pass spectral_radius=None")
         return matrix._replace(values=matrix.values * (self.spectral_radius / radius))
 
@@ -218,6 +217,13 @@ class Ensemble:
         limits = np.repeat([[-np.inf], [np.inf]], outputs, axis=1)
         last = checks.spread("last", last, (members, outputs))[:, None]
         return network.close_loop(readouts, limits, known, _start(network, state, 1), last)[:, 0]
+
+
+@lru_cache(maxsize=4)  # a search over settings asks for the same few matrices many times
+def _draw(topology: str, units: int, connections: int, seed: int) -> tuple[sparse.Sparse, float]:
+    rng = np.random.default_rng([seed, RECURRENT])
+    matrix = topologies.TOPOLOGIES[topology](units, connections, rng)
+    return matrix, sparse.spectral_radius(matrix)
 
 
 def _delayed(y: np.ndarray) -> np.ndarray:

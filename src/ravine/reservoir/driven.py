@@ -1,0 +1,125 @@
+"""A reservoir with its scalings, run on training data and on new inputs.
+
+A table's columns are [h, x, y one step back, 1, y] in scaled units, the third only with feedback.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ravine.reservoir import streaming
+from ravine.reservoir.core import Reservoir
+from ravine.reservoir.streaming import Piece, Scaling
+
+SETTLING_WINDOW = 128  # steps in which a state may still show where it was started
+FIRST_STEPS = 8
+
+
+class Position(NamedTuple):
+    """Where a sequence stands: the state, and the last output."""
+
+    state: np.ndarray
+    output: np.ndarray
+
+
+class Solution(NamedTuple):
+    """A precise readout has large weights, and goes wild on states unlike those it was fitted to.
+
+    Such states follow a start from the wrong state. So a `cautious` readout is kept beside it, with
+    the root mean square `gap` between the two in training.
+    """
+
+    weights: np.ndarray
+    cautious: np.ndarray
+    gap: np.ndarray
+    ridge: np.ndarray
+
+    def tame(self, y: np.ndarray, cautious: np.ndarray) -> None:
+        """If a sequence opens wildly, use the cautious outputs wherever the two disagree."""
+        head = y[: len(cautious)]
+        distance = np.abs(head - cautious)
+        wild = distance > 6 * self.gap
+        wild[FIRST_STEPS:] = False
+        np.copyto(head, cautious, where=(wild.cumsum(axis=0) > 0) & (distance > 2 * self.gap))
+
+
+class Driven:
+    def __init__(self, reservoir: Reservoir, x: Scaling, y: Scaling) -> None:
+        self.reservoir, self.x, self.y = reservoir, x, y
+        self.outputs = len(y.mean)
+        self.fed_back = self.outputs if reservoir.feedback_scale else 0
+        self.network = reservoir.network(len(x.mean), self.fed_back)
+        self.rest = self.end = Position(streaming.settled(self.network), np.zeros(self.outputs))
+        self.rows = 0
+        self.extremes = np.zeros((2, self.outputs))
+
+    def tables(
+        self, xs: list[np.ndarray], ys: list[np.ndarray], start: Position, washouts: list[int]
+    ) -> Iterator[np.ndarray]:
+        """Run on training data with teacher forcing, leaving out each sequence's first rows."""
+
+        def columns(pieces: list[Piece]) -> np.ndarray:
+            x = self.x.apply(streaming.join(xs, pieces))
+            y = self.y.apply(streaming.join(ys, pieces))
+            before = np.vstack([self.end.output, y[:-1]])[:, : self.fed_back]
+            if self.fed_back:
+                before[streaming.steps(pieces) == 0] = start.output
+            return np.hstack([x, before, np.ones((len(x), 1)), y])
+
+        def noise(rows: int) -> np.ndarray:
+            return self.reservoir.draw_noise(self.rows, rows)
+
+        lengths, draw = [len(x) for x in xs], noise if self.reservoir.noise else None
+        chunks = streaming.tables(self.network, lengths, columns, lambda _: start.state, draw)
+        for pieces, table in chunks:
+            self._note(table)
+            if len(pieces) == 1:
+                yield table[max(washouts[pieces[0].sequence] - pieces[0].start, 0) :]
+            else:
+                kept = [np.arange(p.start, p.stop) >= washouts[p.sequence] for p in pieces]
+                yield table[np.concatenate(kept)]
+
+    def _note(self, table: np.ndarray) -> None:
+        y, (low, high) = table[:, -self.outputs :], self.extremes
+        self.extremes = np.array([np.minimum(low, y.min(axis=0)), np.maximum(high, y.max(axis=0))])
+        self.end = Position(table[-1, : self.network.units].copy(), y[-1].copy())
+        self.rows += len(table)
+
+    def close_loop(self, weights: np.ndarray, x: np.ndarray, start: Position) -> np.ndarray:
+        """Scaled in and out. Outputs stay in the training range, widened each way by its width."""
+        limits = self.extremes + np.ptp(self.extremes, axis=0) * [[-1], [1]]
+        state = np.array([[start.state]], self.network.dtype)
+        return self.network.close_loop(weights.T[None], limits, x, state, start.output)[0, 0]
+
+    def predict(
+        self, solution: Solution, xs: list[np.ndarray], starts: list[Position]
+    ) -> list[np.ndarray]:
+        if self.fed_back:
+            pairs = zip(xs, starts, strict=True)
+            ys = [self.close_loop(solution.weights, self.x.apply(x), start) for x, start in pairs]
+        else:
+            ys = self._open_loop(solution, xs, starts)
+        return [self.y.undo(y) for y in ys]
+
+    def _open_loop(
+        self, solution: Solution, xs: list[np.ndarray], starts: list[Position]
+    ) -> list[np.ndarray]:
+        def columns(pieces: list[Piece]) -> np.ndarray:
+            x = self.x.apply(streaming.join(xs, pieces))
+            return np.hstack([x, np.ones((len(x), 1))])
+
+        lengths, outputs, heads = [len(x) for x in xs], [], []
+        chunks = streaming.tables(self.network, lengths, columns, lambda s: starts[s].state)
+        for pieces, table in chunks:
+            outputs.append(streaming.product(table, solution.weights))
+            if (early := streaming.steps(pieces) < SETTLING_WINDOW).any():
+                heads.append(streaming.product(table[early], solution.cautious))
+        ys = _split(outputs, lengths)
+        for y, head in zip(ys, _split(heads, [len(y[:SETTLING_WINDOW]) for y in ys]), strict=True):
+            solution.tame(y, head)
+        return ys
+
+
+def _split(parts: list[np.ndarray], lengths: list[int]) -> list[np.ndarray]:
+    return np.split(np.concatenate(parts), np.cumsum(lengths)[:-1])

@@ -1,0 +1,178 @@
+"""The training of an `ESNRegressor`, which gives one result however the data are chunked.
+
+Settings are chosen on the opening rows: the most that make a power of two, up to OPENING. Those
+rows are kept, and each time their number doubles, training starts over from them.
+"""
+
+from typing import Any, Self
+
+import numpy as np
+
+from ravine.reservoir import checks, pilot
+from ravine.reservoir.core import Reservoir
+from ravine.reservoir.driven import Driven, Position, Solution
+from ravine.reservoir.readouts import RLS, Readout, Ridge
+from ravine.reservoir.streaming import Scaling
+
+OPENING = 2048
+FEWEST_TO_SCALE = 16  # rows; a scaling found on fewer is provisional
+MATCHING_ROWS = 32
+CAUTIOUS_RIDGE = 1e-4  # relative to a feature's sum of squares
+UNSTABLE_GAIN = 10  # closing a sound loop multiplies the squared error by less than this
+
+Sequences = list[np.ndarray]
+
+
+class Learner:
+    def __init__(
+        self, settings: dict[str, Any], ridge: Any, solver: str, forgetting: float, washout: Any
+    ) -> None:
+        self.settings = settings
+        self.ridge, self.solver = ridge, checks.choice("solver", solver, ("gram", "qr", "rls"))
+        self.forgetting = checks.number("forgetting", forgetting, 1, positive=True)
+        if forgetting != 1 and solver != "rls":
+            raise ValueError('forgetting below 1 needs solver="rls"')
+        self.washout = None if checks.is_auto(washout) else checks.integer("washout", washout, 0)
+        self.readout = self._new_readout()
+        self.xs: Sequences = []
+        self.ys: Sequences = []
+        self.waiting = 0  # steps of washout that the last sequence has yet to pass
+        self.provisional = True
+        self._solution: Solution | None = None
+
+    def learn(self, xs: Sequences, ys: Sequences, continues: bool) -> None:
+        """Add sequences, or the next stretch of the last one."""
+        seen, continues = _rows(self.xs), continues and bool(self.xs)
+        if seen < OPENING:
+            all_xs, all_ys = _extended(self.xs, xs, continues), _extended(self.ys, ys, continues)
+            if _rows(all_xs).bit_length() > seen.bit_length():
+                self._start_over(all_xs, all_ys)
+                xs, ys, continues = all_xs, all_ys, False
+            self.xs, self.ys = _first(all_xs, OPENING), _first(all_ys, OPENING)
+        washouts = [self.waiting] if continues else self._washouts(xs, _rows(self.xs))
+        start = self.model.end if continues else self.model.rest
+        self._solution = None
+        for table in self.model.tables(xs, ys, start, washouts):
+            self.readout.add(table, self.model.outputs)
+        self.waiting = max(washouts[-1] - len(xs[-1]), 0)
+
+    def predict(self, xs: Sequences, start: str) -> Sequences:
+        resumes = [start == "end" or (start == "auto" and self._may_follow(x)) for x in xs]
+        starts = [self.model.end if each else self.model.rest for each in resumes]
+        return self.model.predict(self.solution(), xs, starts)
+
+    def _may_follow(self, x: np.ndarray) -> bool:
+        """Whether training saw one sequence, and `x` is not that sequence again."""
+        rows = min(len(x), len(self.xs[0]), MATCHING_ROWS)
+        return len(self.xs) == 1 and not np.array_equal(x[:rows], self.xs[0][:rows])
+
+    def _start_over(self, xs: Sequences, ys: Sequences) -> None:
+        scalings = (Scaling.of(xs), Scaling.of(ys)) if self.provisional else self._scalings()
+        rows = _opening_rows(_rows(xs))
+        opening = _first(xs, rows), _first(ys, rows)
+        settings = pilot.choose(self.settings, *opening, scalings, self._washouts(opening[0], rows))
+        self.model = Driven(Reservoir(**settings), *scalings)
+        self.readout, self.provisional = self._new_readout(), _rows(xs) < FEWEST_TO_SCALE
+
+    def _scalings(self) -> tuple[Scaling, Scaling]:
+        return self.model.x, self.model.y
+
+    def _washouts(self, xs: Sequences, seen: int) -> list[int]:
+        if self.washout is not None:
+            return [self.washout] * len(xs)
+        return [min(_opening_rows(seen) // 16, len(x) // 8) for x in xs]
+
+    def _new_readout(self) -> Readout:
+        if self.solver != "rls":
+            return Ridge(self.ridge, self.solver)
+        given = {} if checks.is_auto(self.ridge) else {"ridge": self.ridge}
+        return RLS(forgetting=self.forgetting, **given)
+
+    def solution(self) -> Solution:
+        """Solved when first needed, so that a run of `partial_fit` calls pays for it once."""
+        if self._solution is None:
+            if not self.readout.rows:
+                raise ValueError(f"washout={self.washout} leaves no steps to learn from")
+            self._solution = self._stable() if self.model.fed_back else self._with_cautious()
+        return self._solution
+
+    def _with_cautious(self) -> Solution:
+        weights, ridge, outputs = self.readout.weights, self.readout.ridge_, self.model.outputs
+        if self.solver == "rls":  # a second solve would cost more than the online update
+            return Solution(weights, weights, np.zeros(outputs), np.array(ridge))
+        total = self.readout.total()
+        stiff = CAUTIOUS_RIDGE * total.scale()
+        cautious = total.solve(stiff) if stiff > ridge else weights
+        squares = total.squares(np.vstack([weights - cautious, np.zeros((outputs, outputs))]))
+        return Solution(weights, cautious, np.sqrt(squares / self.readout.rows), np.array(ridge))
+
+    def _stable(self) -> Solution:
+        """Teacher forcing hides a loop that is unstable, so close it, and stiffen it if need be."""
+        weights, ridge = self.readout.weights, self.readout.ridge_
+        if checks.is_auto(self.ridge) and self.solver != "rls":
+            total, least, trial = self.readout.total(), self._closed_error(weights), ridge
+            expected = UNSTABLE_GAIN * total.error(weights) / self.readout.rows
+            while least > expected and (trial := trial * 100) < total.scale():
+                if (error := self._closed_error(stiffer := total.solve(trial))) < least:
+                    weights, ridge, least = stiffer, trial, error
+        return Solution(weights, weights, np.zeros(self.model.outputs), np.array(ridge))
+
+    def _closed_error(self, weights: np.ndarray) -> float:
+        model, longest = self.model, int(np.argmax([len(x) for x in self.xs]))
+        x, y = model.x.apply(self.xs[longest]), model.y.apply(self.ys[longest])
+        errors = (model.close_loop(weights, x, model.rest) - y)[len(x) // 8 :]
+        return float(np.square(errors).sum(axis=1).mean())
+
+    def to_stored(self, resumable: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+        model = self.model
+        arrays = {
+            "x_scaling": np.array(model.x),
+            "y_scaling": np.array(model.y),
+            "extremes": model.extremes,
+            **model.end._asdict(),
+            **self.solution()._asdict(),
+        }
+        xs, ys = self.xs, self.ys
+        if resumable:
+            arrays["moments"] = np.array([part.matrix for part in self.readout.parts])
+        else:  # `predict` needs just enough of the opening to know it again
+            xs, ys = ([each[:MATCHING_ROWS] for each in opening[:2]] for opening in (xs, ys))
+        arrays |= {"opening_x": np.concatenate(xs), "opening_y": np.concatenate(ys)}
+        counts = {"rows": model.rows, "fitted_rows": self.readout.rows, "waiting": self.waiting}
+        return arrays, counts | {"lengths": list(map(len, xs)), "provisional": self.provisional}
+
+    def restore(self, reservoir: Reservoir, arrays: dict[str, Any], notes: dict[str, Any]) -> Self:
+        scalings = Scaling(*arrays["x_scaling"]), Scaling(*arrays["y_scaling"])
+        self.model = model = Driven(reservoir, *scalings)
+        model.end = Position(arrays["state"], arrays["output"])
+        model.extremes, model.rows = arrays["extremes"], notes["rows"]
+        edges = np.cumsum(notes["lengths"])[:-1]
+        self.xs, self.ys = (np.split(arrays[name], edges) for name in ("opening_x", "opening_y"))
+        self.waiting, self.provisional = notes["waiting"], notes["provisional"]
+        self._solution = Solution(*(arrays[name] for name in Solution._fields))
+        if "moments" in arrays:
+            self.readout.restore(arrays["moments"], notes["fitted_rows"], model.outputs)
+        return self
+
+
+def _rows(sequences: Sequences) -> int:
+    return sum(map(len, sequences))
+
+
+def _opening_rows(rows: int) -> int:
+    return min(1 << (rows.bit_length() - 1), OPENING)
+
+
+def _extended(old: Sequences, new: Sequences, continues: bool) -> Sequences:
+    return [*old[:-1], np.concatenate([old[-1], *new])] if continues else old + new
+
+
+def _first(sequences: Sequences, rows: int) -> Sequences:
+    """A copy of the first rows of all."""
+    kept = []
+    for sequence in sequences:
+        if rows <= 0:
+            break
+        kept.append(np.array(sequence[:rows], np.float64))
+        rows -= len(sequence)
+    return kept

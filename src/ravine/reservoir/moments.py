@@ -1,0 +1,156 @@
+"""What least squares needs to know of any number of rows [features, 1, targets].
+
+Both forms take memory that does not depend on the rows, and solve
+min ‖[features, 1]·w − targets‖² + strength·‖w‖², with the intercept left out of the penalty.
+"""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Self
+
+import numpy as np
+from scipy.linalg import blas, lapack
+
+EPSILON = float(np.finfo(np.float64).eps)
+
+
+class Moments(ABC):
+    WEAKEST: int  # the lowest power of ten of strength / `scale` that the form can resolve
+
+    def __init__(self, features: int, outputs: int) -> None:
+        self.features, self.outputs = features, outputs
+        self.matrix = np.zeros((features + 1 + outputs,) * 2, order="F")
+
+    @abstractmethod
+    def add(self, table: np.ndarray) -> None: ...
+
+    @abstractmethod
+    def merge(self, other: Self) -> None: ...
+
+    @abstractmethod
+    def solve(self, strength: float) -> np.ndarray:
+        """The weights (features + 1, outputs), with the intercept last."""
+
+    @abstractmethod
+    def squares(self, vectors: np.ndarray) -> np.ndarray:
+        """‖table·v‖² for each column v."""
+
+    @abstractmethod
+    def diagonal(self) -> np.ndarray:
+        """The sum of squares of each column."""
+
+    def scale(self) -> float:
+        """A typical feature's sum of squares, which strengths are measured against."""
+        return float(self.diagonal()[: self.features].mean()) or 1.0
+
+    def error(self, weights: np.ndarray) -> float:
+        """The sum of squared residuals."""
+        return float(self.squares(np.vstack([weights, -np.eye(self.outputs)])).sum())
+
+    def plus(self, others: Sequence[Self]) -> Self:
+        total = copy.copy(self)
+        total.matrix = self.matrix.copy(order="F")
+        for other in others:
+            total.merge(other)
+        return total
+
+
+class Gram(Moments):
+    """The lower triangle of tableᵀ·table. The fastest form, but it squares the condition number."""
+
+    WEAKEST = -15
+
+    def add(self, table: np.ndarray) -> None:
+        self.matrix = blas.dsyrk(1.0, table.T, 1.0, self.matrix, lower=True, overwrite_c=True)
+
+    def merge(self, other: Self) -> None:
+        self.matrix += other.matrix
+
+    def solve(self, strength: float) -> np.ndarray:
+        size, penalised = self.features + 1, np.arange(self.features)
+        strength = max(strength, EPSILON * self.scale())
+        while np.isfinite(strength):
+            system = self.matrix[:size, :size].copy(order="F")
+            system[penalised, penalised] += strength
+            system[-1, -1] = max(system[-1, -1], 1.0)  # with no rows, the intercept is zero
+            factor, failed = lapack.dpotrf(system, lower=True, clean=False, overwrite_a=True)
+            if not failed:
+                return lapack.dpotrs(factor, self.matrix[size:, :size].T, lower=True)[0]
+            strength *= 10  # it was below the rounding error of the sums
+        raise ValueError("the features are too large to square in float64")
+
+    def squares(self, vectors: np.ndarray) -> np.ndarray:
+        products = [blas.dsymv(1.0, self.matrix, v, lower=True) @ v for v in vectors.T]
+        # Large weights cancel here, so count the rounding error against them.
+        return np.abs(products) + EPSILON * (self.diagonal()[:, None] * vectors**2).sum(axis=0)
+
+    def diagonal(self) -> np.ndarray:
+        return self.matrix.diagonal()
+
+
+class Triangle(Moments):
+    """R of the table's QR factorisation. It resolves the tiny ridges that noise-free data wants."""
+
+    WEAKEST = -29
+
+    def add(self, table: np.ndarray) -> None:
+        self._append(table, triangular=False)
+
+    def merge(self, other: Self) -> None:
+        self._append(other.matrix, triangular=True)
+
+    def solve(self, strength: float) -> np.ndarray:
+        strength = max(strength, EPSILON**2 * self.scale())
+        return self.penalised(strength).back_substitute()
+
+    def penalised(self, strength: float) -> Self:
+        """A copy with the rows √strength·I added."""
+        result = self.plus([])
+        rows = np.eye(self.features, len(self.matrix), order="F") * np.sqrt(strength)
+        result._append(rows, triangular=True)
+        return result
+
+    def back_substitute(self) -> np.ndarray:
+        size = self.features + 1
+        if self.matrix[size - 1, size - 1] == 0:  # no rows yet
+            return np.zeros((size, self.outputs))
+        return lapack.dtrtrs(self.matrix[:, :size], self.matrix[:size, size:])[0]
+
+    def squares(self, vectors: np.ndarray) -> np.ndarray:
+        return np.square(blas.dtrmm(1.0, self.matrix, vectors)).sum(axis=0)
+
+    def diagonal(self) -> np.ndarray:
+        return np.einsum("ij,ij->j", self.matrix, self.matrix)
+
+    def _append(self, rows: np.ndarray, triangular: bool) -> None:
+        if len(rows):
+            block = min(32, len(self.matrix), len(rows) + 3)
+            trapezoid = len(rows) if triangular else 0
+            self.matrix = lapack.dtpqrt(trapezoid, block, self.matrix, rows, overwrite_a=True)[0]
+
+
+def best_strength(splits: Sequence[tuple[Moments, Moments]]) -> float:
+    """The strength, to a factor of ten, with the least error on each split's second part."""
+    scale = splits[0][0].scale()
+
+    def error(power: int) -> float:
+        total = sum(held.error(train.solve(scale * 10.0**power)) for train, held in splits)
+        return total * 0.999**power  # where the curve is flat, lean to the stronger ridge
+
+    return scale * 10.0 ** lowest(error, splits[0][0].WEAKEST, 4)
+
+
+def lowest(function: Callable[[int], float], low: int, high: int) -> int:
+    """Fibonacci search for the integer at which a function with one valley is lowest."""
+    value = cache(lambda at: function(at) if at <= high else np.inf)
+    short, long = 1, 1
+    while short + long < high - low + 2:
+        short, long = long, short + long
+    edge = low - 1
+    while long > 1:
+        if not value(edge + short) < value(edge + long) and edge + long <= high:
+            edge += short
+        short, long = long - short, short
+    return edge + 1
