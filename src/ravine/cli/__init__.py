@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from ravine.cli import text
+from ravine.cli import forecast, text
 
 app = typer.Typer(
     help="Train the networks that plain gradient descent cannot.",
@@ -14,6 +14,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.add_typer(text.app, name="text")
+app.command()(forecast.forecast)
 
 
 def main() -> None:

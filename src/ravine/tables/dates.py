@@ -49,7 +49,8 @@ def parse_dates(
         parts = texts.str.lower().str.extract(f"^{_STAMP.pattern}$")
         days, spellings = pd.factorize(parts["date"].fillna("").to_numpy(object))
         dates = _parse_days(pd.Series(spellings, dtype=object), day_first)[days] + _clock(parts)
-        if parts["zone"].notna().any():
+        # Local midnights are days, whatever summer time does to their offsets.
+        if parts["zone"].notna().any() and _clock(parts).nunique() > 1:
             dates = (dates - pd.TimedeltaIndex(parts["zone"].map(_offset))).tz_localize("UTC")
     return dates.take(codes, allow_fill=True, fill_value=pd.NaT)
 
@@ -65,8 +66,9 @@ def _parse_iso(texts: pd.Series) -> pd.DatetimeIndex | None:
     """The quick way, for dates as a program writes them."""
     if not texts.str.match(r"\d{4}-\d\d").all():
         return None
-    zones = set(texts.str.extract(r":\d\d(?:\.\d+)? ?(Z|[-+][\d:]+)$")[0].dropna())
-    dates = pd.to_datetime(texts, format="ISO8601", errors="coerce", utc=len(zones) > 1)
+    if texts.str.extract(r":\d\d(?:\.\d+)? ?(Z|[-+][\d:]+)$")[0].nunique(dropna=False) > 1:
+        return None
+    dates = pd.to_datetime(texts, format="ISO8601", errors="coerce")
     return None if dates.isna().any() else pd.DatetimeIndex(dates)
 
 

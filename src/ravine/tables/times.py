@@ -1,7 +1,8 @@
 """The time of each row of a frame, from one column or several."""
 
+import itertools
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -41,7 +42,9 @@ def find_times(frame: pd.DataFrame, day_first: bool | None = None) -> Times | No
     if "ds" in names:
         return _from_column(frame, names["ds"], day_first)
     for column in [*named, *frame.columns]:
-        if _holds_dates(frame[column]) and parse_clock(frame[column].head(20)).isna().all():
+        if is_numeric_dtype(cells := frame[column]):
+            continue
+        if holds_dates(cells.dropna().head(20)) and parse_clock(cells.head(20)).isna().all():
             return _with_clock(frame, _from_column(frame, column, day_first), parts)
     if "year" in parts and parts.keys() & {"quarter", "month", "week"}:
         return _with_clock(frame, _from_parts(frame, parts), parts)
@@ -67,10 +70,9 @@ def _key(name: Hashable) -> str:
     return re.sub(r"[(\[].*|[\W_]", "", str(name).lower())
 
 
-def _holds_dates(column: pd.Series) -> bool:
-    if is_numeric_dtype(column):
-        return False
-    sample = [kind_of(str(cell)) is Kind.DATE for cell in column.dropna().head(20)]
+def holds_dates(cells: Iterable[object]) -> bool:
+    known = (cell for cell in cells if not pd.isna(cell))
+    sample = [kind_of(str(cell)) is Kind.DATE for cell in itertools.islice(known, 20)]
     return 2 * sum(sample) > len(sample)
 
 

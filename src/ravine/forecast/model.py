@@ -1,0 +1,128 @@
+"""One series' forecast: prepare it, run the members from many origins, blend, and size the error."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import stdtrit
+
+from ravine.forecast.echo import Echoes
+from ravine.forecast.prepare import Prepared
+from ravine.forecast.smoothing import Smoothers
+from ravine.reservoir import Ensemble
+
+SHORTEST_SMOOTHED, SHORTEST_ECHOED = 4, 16
+WINDOW = 5000  # older values are left out, unless they are within eight of the longest season
+ORIGINS = 48
+SHARPNESS = 4.0
+OPTIMISM = 4.0  # how much a member's log error on its own data is raised, per parameter per value
+EVEN_LENGTH = 400.0  # on a shorter series the smoothers start ahead of the reservoirs
+PRIOR = 1.3
+WIDEN = 0.5
+WIDENH = 4.0
+DF = 8
+
+
+def predict(
+    y: np.ndarray,
+    seasons: Sequence[int],
+    horizon: int,
+    regressors: np.ndarray | None,
+    levels: Sequence[float],
+    ensembles: Sequence[Ensemble],
+) -> np.ndarray:
+    """Rows of `horizon` values: the forecast, then each level's low and high.
+
+    y may have gaps inside. The second ensemble is the one that sees the series' level.
+    """
+    start = max(0, len(y) - max(WINDOW, 8 * max(seasons, default=0)))
+    start += int(np.argmax(~np.isnan(y[start:])))
+    regressors = None if regressors is None else regressors[start:]
+    prepared = Prepared(y[start:], seasons, horizon, regressors)
+    x, seen = prepared.x, prepared.seen
+    if seen.sum() < SHORTEST_SMOOTHED or np.ptp(x) < 1e-13:
+        size = np.sqrt(np.mean(np.diff(x) ** 2)) if len(x) > 1 else abs(x[0])
+        path, spread = np.full(horizon, x[-1]), size * np.sqrt(1 + np.arange(horizon))
+    else:
+        path, spread = _blend(prepared, seasons, horizon, ensembles)
+    # Student's t: errors have heavier tails than the normal, the more so when few were seen.
+    quantiles = stdtrit(np.clip(seen.sum() - 1, 2, DF), 0.5 + np.array(levels) / 200)
+    offsets = np.append(0, np.outer(quantiles, [-1, 1]))
+    return prepared.restore(path + offsets[:, None] * spread)
+
+
+def _blend(
+    prepared: Prepared, seasons: Sequence[int], horizon: int, ensembles: Sequence[Ensemble]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The path of x, and the scale of its error at each step."""
+    x, seen = prepared.x, prepared.seen
+    n, count = len(x), int(seen.sum())
+    main = seasons[0] if seasons and n >= 2 * seasons[0] else 1
+    members: list[Smoothers | Echoes] = [Smoothers(x, seen, main)]
+    if count >= SHORTEST_ECHOED:
+        members += [Echoes(e, x, seen, seasons, bool(i)) for i, e in enumerate(ensembles)]
+
+    # The trials do not depend on the horizon, so a longer forecast begins with the shorter one.
+    steps = min(n // 3, max(2 * main, 12, n // 30), 200)
+    origins = np.append(_choose_origins(seen), n)
+    paths = np.array([member.paths(origins, steps) for member in members])
+    truth = np.append(np.where(seen, x, np.nan), np.full(steps, np.nan))
+    errors = truth[origins[:-1, None] + np.arange(steps)] - paths[:, :-1]
+    parameters = np.array([member.parameters for member in members])
+    weights = _weigh(_mean_absolute(errors), parameters / count, count)
+
+    futures = paths[:, -1, :horizon]
+    if horizon > steps:
+        futures = np.array([member.paths(origins[-1:], horizon)[0] for member in members])
+    trial = _mean_absolute(np.tensordot(weights, errors, 1))
+    spent = (weights @ parameters + prepared.parameters) / count
+    return weights @ futures, _spread(trial, horizon, spent, count)
+
+
+def _choose_origins(seen: np.ndarray) -> np.ndarray:
+    """Times in the last two thirds. The golden ratio spreads them evenly over every season."""
+    times = np.flatnonzero(seen)
+    times = times[len(times) // 3 :]
+    if len(times) <= ORIGINS:
+        return times
+    return np.unique(times[(np.arange(ORIGINS) * 0.6180339887 % 1 * len(times)).astype(int)])
+
+
+def _mean_absolute(errors: np.ndarray) -> np.ndarray:
+    """Over the origins, for each step. A step that met only gaps takes the worst of the others."""
+    known = ~np.isnan(errors)
+    means = np.where(known, np.abs(errors), 0).sum(-2) / np.maximum(known.sum(-2), 1)
+    return np.where(known.any(-2), means, means.max(-1, keepdims=True)) + 1e-14
+
+
+def _weigh(errors: np.ndarray, complexity: np.ndarray, count: int) -> np.ndarray:
+    scores = -SHARPNESS * (np.log(errors).mean(1) + OPTIMISM * complexity)
+    scores[0] += PRIOR * np.log(EVEN_LENGTH / min(count, 1000))
+    weights = np.exp(scores - scores.max())
+    return weights / weights.sum()
+
+
+def _spread(trial: np.ndarray, horizon: int, spent: float, count: int) -> np.ndarray:
+    """The trials' errors, smoothed, continued as a power of the step, and widened.
+
+    The trials ran on the data that the members were fitted to. Real errors are larger, by more
+    the more parameters were `spent` on each value and the further the trend is carried.
+    """
+    steps = len(trial)
+    padded = np.concatenate([trial[:1], trial, trial[-1:]])
+    trial = np.append(trial[0], (padded[1:-2] + padded[2:-1] + padded[3:]) / 3)
+    trial = (trial + np.maximum.accumulate(trial)) / 2
+    trial = np.maximum.accumulate(trial)
+    half = (steps + 1) // 2
+    growth = np.log(trial[-1] / trial[half - 1]) / np.log(steps / half) if steps > 1 else 0.5
+    growth = (count * min(growth, 1) + 50 * 0.5) / (count + 50)  # toward a random walk's
+    ahead = np.arange(1, horizon + 1)
+    curve = trial[np.minimum(ahead, steps) - 1] * np.maximum(1, ahead / steps) ** growth
+    return (
+        BASE
+        * curve
+        * (1 + WIDEN * min(spent, 1))
+        * np.sqrt(1 + WIDENH * np.minimum(ahead / count, 1))
+    )
+
+
+BASE = 1.15

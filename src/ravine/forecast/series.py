@@ -1,0 +1,226 @@
+"""Whatever the user holds, as series on evenly spaced grids."""
+
+import os
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ravine.forecast.calendar import Calendar, find_calendar, show
+from ravine.forecast.columns import NAMES, Columns, find_columns
+from ravine.tables import Table, read_table
+
+STEPS = Calendar("step", 0, 1)
+
+
+@dataclass(frozen=True)
+class Series:
+    """Values from position `start` of a calendar on. NaN marks a gap, but never at either end."""
+
+    name: Any
+    y: np.ndarray
+    calendar: Calendar = STEPS
+    start: int = 0
+    regressors: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def times(self, first: int, count: int) -> np.ndarray | pd.DatetimeIndex:
+        """The times of y[first : first + count], which may lie past the end."""
+        return self.calendar.times(self.start + first + np.arange(count))
+
+    def until(self, stop: int) -> "Series":
+        """The values before `stop`, without the gaps at either end."""
+        known = np.flatnonzero(~np.isnan(self.y[:stop]))
+        part = slice(known[0], known[-1] + 1) if len(known) else slice(0, 0)
+        regressors = {name: values[part] for name, values in self.regressors.items()}
+        return replace(
+            self, y=self.y[part], start=self.start + int(part.start), regressors=regressors
+        )
+
+
+@dataclass
+class Panel:
+    series: list[Series]
+    keys: list[str] = field(default_factory=list)  # the columns that named the series
+    notes: list[str] = field(default_factory=list)
+
+
+def to_panel(data: Any, column: Hashable | None = None, day_first: bool | None = None) -> Panel:
+    if isinstance(data, str | os.PathLike):
+        data = read_table(data)
+    if isinstance(data, Table):
+        columns = find_columns(with_written_names(data), column, day_first)
+        panel = _from_columns(columns)
+        reshaped = not set(columns.values) <= set(data.frame.columns)
+        panel.notes[:0] = data.notes(None if reshaped else columns.values)
+    elif isinstance(data, pd.Series | pd.DataFrame):
+        frame = data.to_frame("y" if data.name is None else data.name) if data.ndim == 1 else data
+        panel = _from_columns(find_columns(frame.infer_objects(), column, day_first))
+    else:
+        panel = Panel([Series(name, _numbers(name, y)) for name, y in _named(data)])
+    return _trimmed(panel)
+
+
+def with_written_names(table: Table) -> pd.DataFrame:
+    """The table's frame, but with item 007 still called 007."""
+    named = [name for name in table.frame if name.lower() in NAMES]
+    numbered = [name for name in named if table.frame[name].dtype == float]
+    return table.frame.assign(**{name: table.cells[name] for name in numbered})
+
+
+def group_rows(frame: pd.DataFrame, keys: list[Any]) -> Iterator[tuple[Any, np.ndarray]]:
+    """Each series' name and row numbers, in order of first appearance."""
+    if not keys:
+        yield None, np.arange(len(frame))
+        return
+    for key in keys:
+        if (blank := frame[key].isna().to_numpy()).any():
+            raise ValueError(f"column {key!r} is empty on {_place(frame, blank.argmax())}")
+    labels = frame[keys[0]] if len(keys) == 1 else pd.MultiIndex.from_frame(frame[keys])
+    codes, names = pd.factorize(labels)
+    groups = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
+    for name, rows in zip(names.tolist(), groups, strict=True):
+        yield "/".join(map(str, map(_whole, name))) if len(keys) > 1 else _whole(name), rows
+
+
+def _whole(name: Any) -> Any:
+    return int(name) if isinstance(name, float) and name.is_integer() else name
+
+
+def _named(data: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(data, Mapping):
+        yield from data.items()
+    elif isinstance(data, list | tuple) and data and np.ndim(data[0]):
+        single = all(len(each) == 1 for each in data)  # a column, as .tolist() writes it
+        yield from [("y", [each[0] for each in data])] if single else enumerate(data)
+    elif np.ndim(data) == 2:
+        yield from enumerate(np.asanyarray(data).T)
+    else:
+        yield "y", data
+
+
+def _numbers(name: Any, values: Any) -> np.ndarray:
+    try:
+        if np.iscomplexobj(values):
+            raise TypeError("they are complex")
+        y = np.ma.filled(np.ma.array(values, dtype=float, copy=True), np.nan)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"series {name!r} must hold real numbers: {error}") from None
+    if y.ndim != 1:
+        raise ValueError(f"series {name!r} must be a sequence of numbers, not of shape {y.shape}")
+    return y
+
+
+def _from_columns(columns: Columns) -> Panel:
+    frame, stamps = columns.frame, columns.times
+    names = [*columns.values, *columns.regressors]
+    table = frame[names].to_numpy(float, na_value=np.nan)
+    undated = np.asarray(stamps.isna())
+    if (lost := undated & ~np.isnan(table[:, : len(columns.values)]).all(1)).any():
+        raise ValueError(f"{_place(frame, lost.argmax())} has a value but no date")
+    frame, stamps, table = frame[~undated], stamps[~undated], table[~undated]
+    times = stamps if getattr(stamps, "tz", None) else stamps.to_numpy()
+    order = stamps.asi8 if isinstance(stamps, pd.DatetimeIndex) else times
+
+    panel = Panel([], list(map(str, columns.keys)))
+    groups = {}
+    for key, rows in group_rows(frame, columns.keys):
+        rows = rows[np.argsort(order[rows], kind="stable")]
+        first = np.append(True, order[rows[1:]] != order[rows[:-1]])[: len(rows)]
+        values = table[rows]
+        if not first.all():
+            values = _merge_repeats(values, first, frame[names].iloc[rows], times[rows], key)
+        groups[key] = (times[rows[first]], values)
+    if repeats := len(frame) - sum(len(values) for _, values in groups.values()):
+        panel.notes.append(f"dropped {count(repeats, 'repeated row')}")
+
+    longest = None
+    for key, (when, values) in sorted(groups.items(), key=lambda item: -len(item[1][0])):
+        calendar = _calendar(key, when, longest)
+        longest = longest or calendar
+        groups[key] = (calendar, *_on_grid(calendar, when, values))
+    for key, (calendar, start, grid) in groups.items():
+        regressors = {str(n): grid[:, i] for i, n in enumerate(columns.regressors, 1)}
+        for i, value in enumerate(columns.values):
+            name = value if key is None else key if len(columns.values) == 1 else f"{key}/{value}"
+            panel.series.append(Series(name, grid[:, i], calendar, start, regressors))
+    return panel
+
+
+def _merge_repeats(
+    values: np.ndarray, first: np.ndarray, rows: pd.DataFrame, times: Any, key: Any
+) -> np.ndarray:
+    """One row for each time. Rows that agree, or that fill each other's blanks, are merged."""
+    starts = np.flatnonzero(first)
+    low, high = np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
+    if len(clashes := np.argwhere(low < high)):
+        time, column = clashes[0]
+        same = np.flatnonzero((np.cumsum(first) - 1 == time) & ~np.isnan(values[:, column]))
+        other = same[np.argmax(values[same, column] != values[same[0], column])]
+        shown = [f"{values[i, column]:.15g} on {_place(rows, i)}" for i in (same[0], other)]
+        raise ValueError(
+            f"conflicting rows for {show(times[starts[time]])}"
+            f"{'' if key is None else f' in series {key!r}'}: {rows.columns[column]!r} is "
+            f"{' and '.join(shown)}. Keep one, or tell the series apart in a column unique_id"
+        )
+    return low
+
+
+def _calendar(key: Any, times: Any, longest: Calendar | None) -> Calendar:
+    """A series too short to show its spacing takes the longest one's, if it fits."""
+    if not len(times):
+        raise ValueError("there are no values to forecast from")
+    if longest and len(times) < 8:
+        positions = longest.positions(times)
+        gaps = np.diff(positions)
+        if not np.isnan(positions).any() and (len(times) < 3 or gaps.min() == 1):
+            return longest
+    try:
+        return find_calendar(times)
+    except ValueError as error:
+        raise ValueError(error if key is None else f"series {key!r}: {error}") from None
+
+
+def _on_grid(calendar: Calendar, times: Any, values: np.ndarray) -> tuple[int, np.ndarray]:
+    positions = calendar.positions(times).astype(np.int64)
+    grid = np.full((positions[-1] - positions[0] + 1, values.shape[1]), np.nan)
+    grid[positions - positions[0]] = values
+    return int(positions[0]), grid
+
+
+def _trimmed(panel: Panel) -> Panel:
+    kept, empty, early = [], [], []
+    for series in panel.series:
+        if np.isinf(series.y).any():
+            when = series.times(int(np.isinf(series.y).argmax()), 1)[0]
+            raise ValueError(f"series {series.name!r} is infinite at {show(when)}")
+        trimmed = series.until(len(series.y))
+        (kept if len(trimmed.y) else empty).append(trimmed)
+        if len(trimmed.y) and np.isnan(series.y[-1]):
+            early.append(trimmed)
+    if not kept:
+        raise ValueError("there are no values to forecast from")
+    if empty:
+        panel.notes.append(f"left out, having no values: {list_names(empty)}")
+    if early:
+        panel.notes.append(
+            f"the last values are missing, so the forecast starts early for {list_names(early)}"
+        )
+    if gappy := [series for series in kept if np.isnan(series.y).any()]:
+        filled = sum(int(np.isnan(series.y).sum()) for series in gappy)
+        panel.notes.append(f"filled {count(filled, 'missing value')} in {list_names(gappy)}")
+    return replace(panel, series=kept)
+
+
+def list_names(series: list[Series]) -> str:
+    more = f" and {len(series) - 3} more" * (len(series) > 3)
+    return ", ".join(repr(each.name) for each in series[:3]) + more
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _place(frame: pd.DataFrame, row: Any) -> str:
+    return f"{'line' if frame.index.name == 'line' else 'row'} {frame.index[row]}"
