@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ravine import jit
-from ravine.linalg import simd, tiles
+from ravine import jit, simd
+from ravine.linalg import tiles
 from ravine.linalg.memory import ZEROS, empty, is_plain
 from ravine.linalg.tiles import PANEL_BYTES, TILE_ROWS, floats, multiply, pack, size_of
 

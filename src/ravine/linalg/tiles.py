@@ -12,9 +12,8 @@ from numba import carray, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ravine import jit
-from ravine.linalg import simd
-from ravine.linalg.simd import REGISTERS, VECTOR_BYTES, Value, Vectors, integer
+from ravine import jit, simd
+from ravine.simd import REGISTERS, VECTOR_BYTES, Value, Vectors, integer
 
 TILE_ROWS = REGISTERS // 4  # the sums fill three quarters of the registers
 TILE_VECTORS = 3

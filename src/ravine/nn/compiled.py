@@ -20,13 +20,13 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
-from ravine import jit, linalg
-from ravine.linalg import simd, tiles
+from ravine import jit, linalg, simd
+from ravine.linalg import tiles
 from ravine.linalg.memory import ZEROS
-from ravine.linalg.simd import Value, Vectors, integer
 from ravine.linalg.tiles import TILE_ROWS, floats, multiply, pack, size_of
 from ravine.nn.formula import Formula
 from ravine.nn.schedule import Apply, Multiply, Schedule
+from ravine.simd import Value, Vectors, integer
 
 # A row of the table: the operation, its width, a product's depth and matrix, then for each tape
 # its address, time stride and example stride. Any other operation is a formula's address.

@@ -10,25 +10,14 @@ from typing import Any
 import numpy as np
 from numba import prange
 
-from ravine import jit
+from ravine import jit, simd
 from ravine.reservoir import lanes
-from ravine.reservoir.lanes import LANES, clip, gather, load, store
+from ravine.reservoir.lanes import LANES, gather, load, store, tanh
 
 LEAK, BIAS, INPUTS = range(3)  # the rows of a block of `dense`
 
-kernel = partial(jit.kernel, uses=[lanes])
-threaded = partial(jit.Threaded, uses=[lanes])
-
-
-@kernel
-def tanh(x: Any) -> Any:
-    """To rounding error in float64: a Padé form of tanh(x/4), then the angle doubled twice."""
-    x = clip(x, 19.0) * 0.25
-    s = x * x
-    p = x * (1 + s * (7 / 51 + s * (1 / 255 + s * (2 / 69615 + s * (1 / 34459425)))))
-    q = 1 + s * (8 / 17 + s * (7 / 255 + s * (4 / 9945 + s * (1 / 765765))))
-    p, q = 2 * p * q, p * p + q * q
-    return 2 * p * q / (p * p + q * q)
+kernel = partial(jit.kernel, uses=[lanes, simd])
+threaded = partial(jit.Threaded, uses=[lanes, simd])
 
 
 @kernel

@@ -14,6 +14,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+from ravine.simd import Vectors
+
 LANES = 16
 
 
@@ -28,6 +30,9 @@ class Lanes(types.Type):
     def __init__(self, dtype: Any) -> None:
         self.dtype = dtype
         super().__init__(f"Lanes({dtype})")
+
+    def vectors(self, builder: Any) -> Vectors:
+        return Vectors(builder, self.dtype.bitwidth // 8, LANES)
 
 
 @register_model(Lanes)
@@ -74,16 +79,11 @@ def gather(typing: Any, vector: Any, positions: Any) -> Any:
 
 
 @intrinsic
-def clip(typing: Any, lanes: Any, limit: Any) -> Any:
-    """Into [−limit, limit]. A NaN stays a NaN."""
-
+def tanh(typing: Any, lanes: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        x, high = values[0], _broadcast(context, builder, values[1], limit, lanes)
-        low = builder.fneg(high)
-        x = builder.select(builder.fcmp_ordered(">", x, high), high, x)
-        return builder.select(builder.fcmp_ordered("<", x, low), low, x)
+        return lanes.vectors(builder).tanh(values[0])
 
-    return lanes(lanes, limit), emit
+    return lanes(lanes), emit
 
 
 def _address(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
@@ -98,13 +98,10 @@ def _broadcast(context: Any, builder: Any, value: Any, kind: Any, lanes: Lanes) 
     """A scalar takes the precision of the vector, so float32 code needs no typed constants."""
     if isinstance(kind, Lanes):
         return value
-    empty = context.get_value_type(lanes)(ir.Undefined)
-    scalar = context.cast(builder, value, kind, lanes.dtype)
-    first = builder.insert_element(empty, scalar, cgutils.int32_t(0))
-    return builder.shuffle_vector(first, empty, ir.VectorType(cgutils.int32_t, LANES)(None))
+    return lanes.vectors(builder).splat(context.cast(builder, value, kind, lanes.dtype))
 
 
-def _define(operation: Callable[..., Any], instruction: str) -> None:
+def _define(operation: Callable[..., Any]) -> None:
     def result_type(left: Any, right: Any) -> Lanes | None:
         return next((kind for kind in (left, right) if isinstance(kind, Lanes)), None)
 
@@ -113,14 +110,13 @@ def _define(operation: Callable[..., Any], instruction: str) -> None:
             _broadcast(context, builder, value, kind, signature.return_type)
             for value, kind in zip(values, signature.args, strict=True)
         )
-        return getattr(builder, instruction)(*operands, flags=("contract",))
+        return getattr(signature.return_type.vectors(builder), operation.__name__)(*operands)
 
     type_callable(operation)(lambda context: result_type)
     for kinds in (Lanes, Lanes), (Lanes, types.Number), (types.Number, Lanes):
         lower_builtin(operation, *kinds)(emit)
 
 
-_define(operator.add, "fadd")
-_define(operator.sub, "fsub")
-_define(operator.mul, "fmul")
-_define(operator.truediv, "fdiv")
+_define(operator.add)
+_define(operator.sub)
+_define(operator.mul)

@@ -23,11 +23,11 @@ def integer(value: int) -> Value:
 
 
 class Vectors:
-    """Emits vector instructions for floats of `size` bytes."""
+    """Emits vector instructions for floats of `size` bytes, by default a register's worth."""
 
-    def __init__(self, builder: ir.IRBuilder, size: int) -> None:
+    def __init__(self, builder: ir.IRBuilder, size: int, lanes: int | None = None) -> None:
         self.builder, self.size = builder, size
-        self.lanes = VECTOR_BYTES // size
+        self.lanes = lanes or VECTOR_BYTES // size
         self.type = ir.VectorType(ir.FloatType() if size == 4 else ir.DoubleType(), self.lanes)
 
     def at(self, address: Value, index: Value | int, stride: Value | int) -> Value:
@@ -38,7 +38,7 @@ class Vectors:
         """A mask of the first `count` lanes."""
         count = self.builder.trunc(count, ir.IntType(32))
         order = ir.Constant(ir.VectorType(count.type, self.lanes), list(range(self.lanes)))
-        return self.builder.icmp_signed("<", order, self._splat(count))
+        return self.builder.icmp_signed("<", order, self.splat(count))
 
     def whole_or_masked(self, count: Value, emit: Callable[[Value | None], None]) -> None:
         """Emit code twice, so that only a partial vector pays for its mask."""
@@ -64,7 +64,7 @@ class Vectors:
 
     def broadcast(self, address: Value) -> Value:
         pointer = self.builder.inttoptr(address, self.type.element.as_pointer())
-        return self._splat(self.builder.load(pointer))
+        return self.splat(self.builder.load(pointer))
 
     def constant(self, value: float) -> Value:
         return ir.Constant(self.type, [value] * self.lanes)
@@ -119,7 +119,7 @@ class Vectors:
         edge = self.constant(limit)
         return self.builder.select(self.builder.fcmp_ordered(beyond, x, edge), edge, x)
 
-    def _splat(self, scalar: Value) -> Value:
+    def splat(self, scalar: Value) -> Value:
         empty = ir.Constant(ir.VectorType(scalar.type, self.lanes), ir.Undefined)
         vector = self.builder.insert_element(empty, scalar, integer(0))
         lane_zero = ir.Constant(ir.VectorType(ir.IntType(32), self.lanes), None)
