@@ -1,7 +1,7 @@
 """The state update h ← (1 − a)h + a·tanh(Wh + W_in u + b), compiled.
 
-The arrays are those of `network.Network`. A state is held twice in a row, so that a cyclic
-diagonal of W multiplies one unbroken stretch of it.
+The arrays are those of `network.Network`. `h` has two rows, which take turns to be `now`. Each
+holds a state twice over, so that a cyclic diagonal of W multiplies one unbroken stretch of it.
 """
 
 from functools import partial
@@ -21,43 +21,49 @@ threaded = partial(jit.Threaded, uses=[lanes, simd])
 
 
 @kernel
-def _add_recurrent(z: Any, values: Any, sources: Any, block: int, h: Any) -> Any:
+def _add_recurrent(z: Any, values: Any, sources: Any, block: int, h: Any, now: int) -> Any:
     """z + Wh, for one block of units."""
     for k in range(values.shape[1]):
         if sources.ndim == 1:  # known when compiling: one offset for each diagonal
-            z = z + load(values, (block, k, 0)) * load(h, block * LANES + sources[k])
+            read = load(h, (now, block * LANES + sources[k]))
         else:
-            z = z + load(values, (block, k, 0)) * gather(h, load(sources, (block, k, 0)))
+            read = gather(h, (now, 0), load(sources, (block, k, 0)))
+        z = z + load(values, (block, k, 0)) * read
     return z
 
 
 @kernel
-def _put(h: Any, units: int, block: int, value: Any) -> None:
-    store(h, block * LANES, value)
-    store(h, block * LANES + units, value)
+def _put(h: Any, row: int, units: int, block: int, value: Any) -> None:
+    store(h, (row, block * LANES), value)
+    store(h, (row, block * LANES + units), value)
     if (block + 1) * LANES > units:  # the spare lanes have spilled over the second copy
-        store(h, units, load(h, 0))
+        store(h, (row, units), load(h, (row, 0)))
 
 
 @kernel
-def _doubled(state: Any) -> tuple[Any, Any]:
-    """The state twice in a row, and room for the next one."""
+def _doubled(state: Any) -> Any:
+    """`h` with the state in row 0. Both rows start on a cache line."""
     units = len(state)
-    h = np.zeros(2 * units + LANES, state.dtype)
+    width = (2 * units // LANES + 2) * LANES
+    space = np.zeros(2 * width + LANES, state.dtype)
+    skip = (-np.int64(space.ctypes.data) & 63) // state.itemsize
+    h = space[skip : skip + 2 * width].reshape(2, width)
     for i in range(units):
-        h[i] = h[units + i] = state[i]
-    return h, np.zeros(len(h), state.dtype)
+        h[0, i] = h[0, units + i] = state[i]
+    return h
 
 
 @kernel
-def _step(dense: Any, values: Any, sources: Any, u: Any, h: Any, new: Any, units: int) -> None:
+def _step(dense: Any, values: Any, sources: Any, u: Any, t: int, h: Any, units: int) -> None:
+    """Read the input u[t] and row t % 2 of h, and write the other row."""
+    now = t & 1
     for block in range(len(dense)):
         z = load(dense, (block, BIAS, 0))
-        for channel in range(len(u)):
-            z = z + load(dense, (block, INPUTS + channel, 0)) * u[channel]
-        z = _add_recurrent(z, values, sources, block, h)
-        a = load(dense, (block, LEAK, 0))
-        _put(new, units, block, (1 - a) * load(h, block * LANES) + a * tanh(z))
+        for channel in range(u.shape[1]):
+            z = z + load(dense, (block, INPUTS + channel, 0)) * u[t, channel]
+        z = _add_recurrent(z, values, sources, block, h, now)
+        a, old = load(dense, (block, LEAK, 0)), load(h, (now, block * LANES))
+        _put(h, 1 - now, units, block, (1 - a) * old + a * tanh(z))
 
 
 @kernel
@@ -67,19 +73,29 @@ def _copy(source: Any, target: Any, count: int) -> None:
 
 
 @kernel
+def _record(h: Any, row: int, out: Any, t: int, units: int) -> None:
+    if units < LANES:
+        for i in range(units):
+            out[t, i] = h[row, i]
+        return
+    for start in range(0, units, LANES):
+        first = min(start, units - LANES)  # the last block overlaps the one before
+        store(out, (t, first), load(h, (row, first)))
+
+
+@kernel
 def _drive_one(
     dense: Any, values: Any, sources: Any, inputs: Any, state: Any, out: Any, noisy: bool
 ) -> None:
-    units = len(state)
-    h, new = _doubled(state)
+    units, h = len(state), _doubled(state)
     for t in range(len(inputs)):
-        _step(dense, values, sources, inputs[t], h, new, units)
-        h, new = new, h
+        _step(dense, values, sources, inputs, t, h, units)
+        new = 1 - (t & 1)
         if noisy:
             for i in range(units):
-                h[i] = h[units + i] = h[i] + out[t, i]
-        _copy(h, out[t], units)
-    _copy(h, state, units)
+                h[new, i] = h[new, units + i] = h[new, i] + out[t, i]
+        _record(h, new, out, t, units)
+    _copy(h[len(inputs) & 1], state, units)
 
 
 @threaded
@@ -102,18 +118,18 @@ def _close_one(
     dense: Any, values: Any, sources: Any, readout: Any, limits: Any, known: Any, state: Any, y: Any
 ) -> None:
     units, given, outputs = len(state), known.shape[1], len(readout)
-    h, new = _doubled(state)
-    u = np.zeros(given + outputs, state.dtype)
+    h = _doubled(state)
+    u = np.zeros((2, given + outputs), state.dtype)
     for t in range(len(known)):
-        _copy(known[t], u, given)
-        _copy(y[t], u[given:], outputs)
-        _step(dense, values, sources, u, h, new, units)
-        h, new = new, h
+        now = t & 1
+        _copy(known[t], u[now], given)
+        _copy(y[t], u[now, given:], outputs)
+        _step(dense, values, sources, u, now, h, units)
         for j in range(outputs):
             row = readout[j]
-            total = _dot(row[:units], h) + _dot(row[units:-1], u) + row[-1]
+            total = _dot(row[:units], h[1 - now]) + _dot(row[units:-1], u[now]) + row[-1]
             y[t + 1, j] = min(max(total, limits[0, j]), limits[1, j])
-    _copy(h, state, units)
+    _copy(h[len(known) & 1], state, units)
 
 
 @kernel
@@ -143,10 +159,9 @@ def close_loop(
 @kernel
 def power(values: Any, sources: Any, vector: Any, exponent: int, scale: float) -> Any:
     """(scale·W)^exponent times a vector."""
-    h, new = _doubled(vector)
-    for _ in range(exponent):
+    h, units = _doubled(vector), len(vector)
+    for t in range(exponent):
         for block in range(len(values)):
-            zero = 0 * load(h, 0)
-            _put(new, len(vector), block, scale * _add_recurrent(zero, values, sources, block, h))
-        h, new = new, h
-    return h[: len(vector)]
+            product = _add_recurrent(0 * load(values, (0, 0, 0)), values, sources, block, h, t & 1)
+            _put(h, 1 - (t & 1), units, block, scale * product)
+    return h[exponent & 1, :units]

@@ -54,28 +54,31 @@ def load(typing: Any, array: Any, index: Any) -> Any:
 
 @intrinsic
 def store(typing: Any, array: Any, index: Any, lanes: Any) -> Any:
-    """The reverse of `load`."""
+    """The reverse of `load`, into an array of the same precision or a higher one."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.store(values[2], _address(context, builder, signature.args, values), align=1)
+        kind = context.get_value_type(Lanes(array.dtype))
+        value = values[2] if lanes.dtype == array.dtype else builder.fpext(values[2], kind)
+        builder.store(value, _address(context, builder, signature.args, values), align=1)
 
     return types.void(array, index, lanes), emit
 
 
 @intrinsic
-def gather(typing: Any, vector: Any, positions: Any) -> Any:
-    """vector[positions], for positions that `load` read from an array of unsigned integers."""
+def gather(typing: Any, array: Any, index: Any, positions: Any) -> Any:
+    """The values at these `positions` past array[index], which `load` read as unsigned integers."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        data = context.make_array(vector)(context, builder, values[0]).data
+        scalar = context.get_value_type(array.dtype).as_pointer()
+        data = builder.bitcast(_address(context, builder, signature.args, values), scalar)
         result = context.get_value_type(signature.return_type)(ir.Undefined)
         for lane in map(cgutils.int32_t, range(LANES)):
-            position = builder.zext(builder.extract_element(values[1], lane), cgutils.intp_t)
+            position = builder.zext(builder.extract_element(values[2], lane), cgutils.intp_t)
             value = builder.load(builder.gep(data, [position]))
             result = builder.insert_element(result, value, lane)
         return result
 
-    return Lanes(vector.dtype)(vector, positions), emit
+    return Lanes(array.dtype)(array, index, positions), emit
 
 
 @intrinsic

@@ -61,6 +61,8 @@ class Network:
         The states go to the first columns of `out`, which is (members, steps, units or more).
         """
         self._check_channels(inputs.shape[1])
+        if out.dtype.itemsize < self.dtype.itemsize or not out.flags.c_contiguous:
+            raise ValueError(f"out must be contiguous, and at least as precise as {self.dtype}")
         if noise is not None:
             out[..., : self.units] = noise
         inputs = np.require(inputs, self.dtype, ["C", "W"])
