@@ -1,0 +1,67 @@
+"""What stands between a run and its user: the progress bar, and Ctrl-C."""
+
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ravine.training.history import History
+
+_REDRAW_SECONDS = 0.2
+
+
+@contextmanager
+def progress_bar(history: History, shown: bool | None) -> Iterator[Callable[[], None]]:
+    """Yields a function to call after each step. By default the bar shows only on a terminal."""
+    if not (sys.stderr is not None and sys.stderr.isatty() if shown is None else shown):
+        yield lambda: None
+        return
+    from rich import console, progress
+
+    columns = progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeRemainingColumn()
+    bar = progress.Progress(
+        *columns,
+        "{task.description}",
+        console=console.Console(stderr=True),
+        auto_refresh=False,
+        redirect_stdout=False,
+    )
+    task, drawn_at = bar.add_task("", total=1.0), -_REDRAW_SECONDS
+
+    def draw() -> None:
+        text = f"step {history.steps}  loss {history.recent_loss():.4g}"
+        text += "".join(f"  validation {last.loss:.4g}" for last in history.validation[-1:])
+        bar.update(task, completed=history.progress, description=text, refresh=True)
+
+    def tick() -> None:
+        nonlocal drawn_at
+        if history.elapsed - drawn_at >= _REDRAW_SECONDS:
+            drawn_at = history.elapsed
+            draw()
+
+    with bar:
+        yield tick
+        draw()
+
+
+@contextmanager
+def deferred_interrupts(wanted: bool) -> Iterator[threading.Event]:
+    """Ctrl-C and SIGTERM set the event, so that the step can end first. A second one acts at once."""
+    asked = threading.Event()
+    if not wanted or threading.current_thread() is not threading.main_thread():
+        yield asked
+        return
+
+    def handle(*_: Any) -> None:
+        if asked.is_set():
+            raise KeyboardInterrupt
+        asked.set()
+
+    before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield asked
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
