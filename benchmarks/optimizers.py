@@ -1,16 +1,20 @@
-"""First-order steps against torch's fastest mode, the memory's bandwidth, and a cold start."""
+"""First-order steps against torch's fastest mode, the memory's bandwidth, and a cold start.
+
+With a GPU, the same steps are timed there too.
+"""
 
 import inspect
 import statistics
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
 
 from benchmarks._harness import Result, race
 from ravine import optim
+from ravine.optim.first_order.newton_schulz import working_type
 
 NAMES = ["SGD", "Adagrad", "Adadelta", "RMSprop", "Adam", "AdamW", "Adamax", "NAdam"]
 MODELS = {
@@ -18,6 +22,7 @@ MODELS = {
     "200 tensors": [(64, 64)] * 200,
     "25M": [(3072, 1024), (1024, 1024), (4096, 1024), (1024, 4096), (4096,), (1024,)] * 2,
 }
+MATRICES = [(2, 256, 256), (1, 1024, 256), (2, 512, 512), (4, 768, 3072), (1, 2048, 2048)]
 
 COLD_START = """
 import time, torch
@@ -64,20 +69,26 @@ def run(data: Path | None) -> Iterator[Result]:
     yield _in_new_process("import and first Adam step", COLD_START, "s", repeats=3)
     if sys.platform == "linux":
         yield _in_new_process("NAdam's temporaries, 100 MB tensor", TEMPORARIES, "MB", repeats=1)
+    if torch.cuda.is_available():
+        yield from _on_gpu()
 
 
-def _parameters(shapes: list[tuple[int, ...]]) -> list[torch.Tensor]:
-    params = [torch.randn(shape, requires_grad=True) for shape in shapes]
+def _parameters(shapes: list[tuple[int, ...]], device: str = "cpu") -> list[torch.Tensor]:
+    params = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
     for param in params:
         param.grad = torch.randn_like(param)
     return params
 
 
-def _step(name: str, model: str, params: list[torch.Tensor]) -> Iterator[Result]:
-    theirs, ours = getattr(torch.optim, name), getattr(optim, name)(params)
+def _peers(name: str, params: list[torch.Tensor]) -> dict[str, Callable[[], object]]:
+    theirs = getattr(torch.optim, name)
     modes = [mode for mode in ("foreach", "fused") if mode in inspect.signature(theirs).parameters]
     peers = {f"torch, {mode}": theirs(params, **{mode: True}).step for mode in modes}
-    peers["torch, default"] = theirs(params).step
+    return peers | {"torch, default": theirs(params).step}
+
+
+def _step(name: str, model: str, params: list[torch.Tensor]) -> Iterator[Result]:
+    ours, peers = getattr(optim, name)(params), _peers(name, params)
     ours.step()
     state = [value for each in ours.state.values() for value in each.values() if value.ndim]
     probes = _probes(params, state) if model == "25M" else {}
@@ -109,11 +120,37 @@ def _probes(params: list[torch.Tensor], state: list[torch.Tensor]) -> dict:
 
 
 def _muon() -> Iterator[Result]:
-    for shapes in ([(128, 128)] * 2, [(512, 512)] * 2, [(1024, 256)]):
-        params = _parameters(shapes)
+    square = torch.randn(1024, 1024).to(working_type(torch.empty(0)))
+    rate = 2 * 1024**3 / race({"product": lambda: square @ square.T}, 0.3)["product"]
+    for count, *shape in MATRICES:
+        params = _parameters([tuple(shape)] * count)
         times = race({"ours": optim.Muon(params).step, "torch": torch.optim.Muon(params).step}, 0.3)
-        what = f"Muon step, {len(shapes)} of {shapes[0][0]} × {shapes[0][1]}"
-        yield Result(what, 1e6 * times["ours"], "µs", "torch", 1e6 * times["torch"])
+        what, ours = f"Muon step, {count} of {shape[0]} × {shape[1]}", 1e3 * times["ours"]
+        yield Result(what, ours, "ms", "torch", 1e3 * times["torch"])
+        floor = count * _newton_schulz_flops(*sorted(shape)) / rate
+        yield Result("  the same", ours, "ms", f"FLOP floor, {rate / 1e9:.0f} GFLOP/s", 1e3 * floor)
+
+
+def _newton_schulz_flops(short: int, long: int) -> int:
+    """For five rounds, singly or in pairs, counting one triangle of each symmetric product."""
+    one_round = 3 * short**2 * long + short**3
+    return one_round + 2 * min(2 * one_round, one_round + 4 * short**3)
+
+
+def _on_gpu() -> Iterator[Result]:
+    def finished(step: Callable[[], object]) -> Callable[[], object]:
+        return lambda: (step(), torch.cuda.synchronize())
+
+    for model, shapes in MODELS.items():
+        params = _parameters(shapes, "cuda")
+        for name in NAMES:
+            peers, kind = _peers(name, params), getattr(optim, name)
+            ours = {"default": kind(params).step, "fused": kind(params, fused=True).step}
+            times = race({key: finished(step) for key, step in (ours | peers).items()}, 0.3)
+            best = min(peers, key=times.get)
+            for mode in ours:
+                what = f"{name} step on the GPU, {mode}, {model}"
+                yield Result(what, 1e6 * times[mode], "µs", best, 1e6 * times[best])
 
 
 def _sparse() -> Result:

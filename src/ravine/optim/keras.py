@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from .first_order import rules
-from .first_order.base import FirstOrder, Group
-from .first_order.recipe import Recipe
+from .first_order import rules, shards
+from .first_order.base import FirstOrder
+from .first_order.recipe import Group, Recipe
 
 __all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "Adamax", "Nadam", "RMSprop"]
 
@@ -57,7 +57,8 @@ class _Keras(FirstOrder):
         dense = [g.coalesce().values() if g.is_sparse else g for g in grads if g is not None]
         # A float16 norm would overflow, and just when clipping is needed.
         norms = [g.norm(dtype=torch.promote_types(g.dtype, torch.float32)) for g in dense]
-        return float(torch.nn.utils.get_total_norm(norms))
+        total: Any = torch.nn.utils.get_total_norm(norms)
+        return float(total.full_tensor() if shards.is_sharded(total) else total)
 
     def _initial_state(self, param: Tensor, key: str, group: Group) -> Tensor:
         state = super()._initial_state(param, key, group)

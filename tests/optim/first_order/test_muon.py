@@ -7,20 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from ravine import optim
-from ravine.optim.first_order import newton_schulz
-
-
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
-def by_svd(matrix):
-    """Five rounds, on the singular values themselves."""
-    u, s, vt = torch.linalg.svd(matrix.double() / matrix.double().norm(), full_matrices=False)
-    for _ in range(5):
-        s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
-    return u * s @ vt
+from tests.optim.first_order.pairs import by_svd
 
 
 def language_model(sparse=False):
@@ -61,15 +48,26 @@ def test_matrices_follow_the_formula(nesterov):
     assert_close(params, expected, rtol=1e-9, atol=1e-9)
 
 
-@pytest.mark.parametrize("shape", [(64, 64), (48, 200), (200, 48)])
-@pytest.mark.parametrize("spread", [0, 2])
-def test_bfloat16_is_accurate_enough(shape, spread):
-    u, _, vt = torch.linalg.svd(torch.randn(shape), full_matrices=False)
-    matrix = u * torch.logspace(0, -spread, min(shape)) @ vt
-    x = (matrix / matrix.norm()).bfloat16()[None]
-    result = newton_schulz.orthogonalise(x, (3.4445, -4.775, 2.0315), 5)[0].double()
-    assert (result - by_svd(matrix)).norm() < 0.15 * result.norm()
-    assert torch.linalg.matrix_norm(result, 2) < 1.3
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("scale", [1e-3, 1e3])
+def test_lower_precision_and_odd_layouts(dtype, scale):
+    base = torch.zeros(40, 140, dtype=dtype)
+    filters = torch.zeros(40, 8, 3, 3, dtype=dtype).contiguous(memory_format=torch.channels_last)
+    params = [base[:, ::2], torch.zeros(70, 40, dtype=dtype).T, filters]
+    for p in params:
+        p.grad = scale * torch.randn(p.shape, dtype=dtype)
+    optim.Muon(params, lr=1, adjust_lr_fn="original").step()
+    for p in params:
+        assert (p.flatten(1) + by_svd(p.grad.flatten(1))).norm() < 0.1 * p.norm()
+    assert (base[:, 1::2] == 0).all()
+
+
+def test_backward_through_a_stale_graph_raises():
+    p = torch.randn(4, 4, requires_grad=True)
+    loss, p.grad = p.square().sum(), torch.randn(4, 4)
+    optim.Muon([p]).step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 def test_it_agrees_with_torchs_muon_and_loads_its_state():
@@ -101,6 +99,7 @@ def test_embeddings_and_the_output_layer_are_spared():
     assert muon_names(language_model()) == ["1.weight", "3.weight"]
     head_first = nn.ModuleDict({"head": nn.Linear(4, 2), "body": nn.Linear(4, 4)})
     assert muon_names(head_first) == ["body.weight"]
+    assert muon_names(nn.ModuleDict({"module": head_first})) == ["module.body.weight"]
     assert muon_names(nn.GRU(3, 4)) == ["weight_ih_l0", "weight_hh_l0"]
     assert muon_names(nn.Linear(3, 4)) == []
 

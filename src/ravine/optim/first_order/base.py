@@ -8,19 +8,18 @@ import torch
 from torch import Tensor
 
 from ..lean import LeanOptimizer, lean_step
-from . import memory
+from . import devices, memory
 from .plan import Plan
-from .recipe import COUNTERS, Recipe
-
-Group = dict[str, Any]
+from .recipe import COUNTERS, Group, Recipe
 
 
 class FirstOrder(LeanOptimizer):
     """An optimizer that turns each group's options into a `Recipe`, and runs it.
 
-    Plain CPU parameters go through the kernel together. The others go one by one: odd layouts
-    through the kernel by way of a packed copy, sparse gradients by way of the touched rows, and
-    other devices and tensor subclasses through tensor operations.
+    Parameters that line up with their gradients and state go in batches: through the kernel on the
+    CPU, and through one of `devices`' engines elsewhere. The others go one by one: odd layouts by
+    way of a packed copy, sparse gradients by way of the touched rows, and tensor subclasses
+    through tensor operations.
     """
 
     @lean_step
@@ -35,6 +34,15 @@ class FirstOrder(LeanOptimizer):
         else:
             self._update_groups()
         return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """As torch's: counters are saved on the CPU unless `fused` or `capturable` is set."""
+        saved = super().state_dict()
+        for group in saved["param_groups"]:
+            if not (group.get("fused") or group.get("capturable")):
+                for index in saved["state"].keys() & group["params"]:
+                    saved["state"][index] = _with_step_on_cpu(saved["state"][index])
+        return saved
 
     def _recipe(self, group: Group) -> Recipe:
         raise NotImplementedError
@@ -54,16 +62,14 @@ class FirstOrder(LeanOptimizer):
             with torch.enable_grad():
                 self._update_each([p for p in params if p.grad is not None], group, recipe)
             return
+        devices.check_not_captured(recipe, group)
         plan = self._plans.get(index)
         if plan is None or not plan.refresh(params, self.state, keys):
             plan = self._plans[index] = Plan(params, self.state, keys)
-        left = plan.rest.copy()
-        for batch in plan.batches:
-            left += batch.update(recipe)
-        if left and (left := [param for param in left if param.grad is not None]):
+        if left := plan.update(recipe, group):
             with torch.no_grad():
                 self._update_each(left, group, recipe)
-            if any(p.grad is not None and memory.is_ready(p, self.state, keys) for p in plan.rest):
+            if plan.can_improve(self.state):
                 del self._plans[index]
 
     def _update_each(self, params: list[Tensor], group: Group, recipe: Recipe) -> None:
@@ -91,6 +97,11 @@ class FirstOrder(LeanOptimizer):
             return torch.zeros_like(param)
         dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
         return torch.tensor(COUNTERS[key], dtype=dtype, device="cpu")
+
+
+def _with_step_on_cpu(state: dict[str, Any]) -> dict[str, Any]:
+    step = state.get("step")
+    return state | {"step": step.cpu()} if isinstance(step, Tensor) and not step.is_cpu else state
 
 
 def _conformed(value: Tensor, param: Tensor, key: str) -> Tensor:

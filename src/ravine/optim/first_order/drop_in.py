@@ -1,6 +1,7 @@
 """torch's eight classic optimizers: its arguments, defaults, results and `state_dict`.
 
-Each subclasses torch's own, and adds one keyword, `textbook`, for the form in the papers.
+Each subclasses torch's own, and adds one keyword, `textbook`, for the form in the papers. The
+four that torch does not fuse also gain its `fused`, which on a GPU runs them as one kernel.
 """
 
 import inspect
@@ -10,19 +11,19 @@ import torch
 from torch import Tensor
 
 from . import memory, rules
-from .base import FirstOrder, Group
-from .recipe import Recipe
+from .base import FirstOrder
+from .recipe import Group, Recipe
 
 
 class _DropIn(FirstOrder):
-    def __init__(self, *args: Any, textbook: bool = False, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def _add_options(self, **options: bool | None) -> None:
         # With this off, GradScaler unscales and skips steps itself, even for `fused=True`.
         self._step_supports_amp_scaling = False
-        if textbook:  # stored only when set, so that the groups are otherwise exactly torch's
-            self.defaults["textbook"] = True
-            for group in self.param_groups:
-                group.setdefault("textbook", True)
+        for name, value in options.items():
+            if value:  # stored only when set, so that the groups are otherwise exactly torch's
+                self.defaults[name] = value
+                for group in self.param_groups:
+                    group.setdefault(name, value)
 
     def _update_each(self, params: list[Tensor], group: Group, recipe: Recipe) -> None:
         ours: list[Tensor] = []
@@ -59,13 +60,19 @@ _Class = TypeVar("_Class", bound=type[_DropIn])
 
 def _with_torch_signature(cls: _Class) -> _Class:
     """Show torch's arguments to `help` and to tools that build optimizers from their signatures."""
+    original = getattr(torch.optim, cls.__name__).__init__
+    theirs = inspect.signature(original)
+    added: dict[str, bool | None] = {} if "fused" in theirs.parameters else {"fused": None}
+    added["textbook"] = False
 
     def __init__(self: _DropIn, *args: Any, **kwargs: Any) -> None:
-        _DropIn.__init__(self, *args, **kwargs)
+        options = {name: kwargs.pop(name, None) for name in added}
+        original(self, *args, **kwargs)
+        self._add_options(**options)
 
-    theirs = inspect.signature(getattr(torch.optim, cls.__name__).__init__)
-    textbook = inspect.signature(_DropIn.__init__).parameters["textbook"]
-    signature = theirs.replace(parameters=[*theirs.parameters.values(), textbook])
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    ours = [inspect.Parameter(name, keyword, default=value) for name, value in added.items()]
+    signature = theirs.replace(parameters=[*theirs.parameters.values(), *ours])
     __init__.__signature__ = signature  # type: ignore[attr-defined]
     cls.__init__ = __init__  # type: ignore[method-assign]
     return cls

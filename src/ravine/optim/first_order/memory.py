@@ -1,6 +1,6 @@
 """Which tensors the kernel may touch by address."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 
 from . import codegen, kernel
-from .recipe import COUNTERS, Recipe
-
-States = Mapping[Tensor, dict[str, Any]]
+from .recipe import Recipe
 
 _COUNTER_TYPES = (torch.float32, torch.float64)
 with torch.inference_mode(False):
@@ -36,8 +34,12 @@ def is_packed(tensor: Tensor) -> bool:
 
 
 def lines_up(tensor: Any, param: Tensor) -> bool:
-    """Whether a tensor is plain, and has each element where the parameter has it."""
-    if not (is_plain(tensor) and tensor.dtype == param.dtype and tensor.shape == param.shape):
+    return is_plain(tensor) and is_alike(tensor, param)
+
+
+def is_alike(tensor: Tensor, param: Tensor) -> bool:
+    """Whether a tensor has the parameter's device and type, and each element in the same place."""
+    if (tensor.device, tensor.dtype, tensor.shape) != (param.device, param.dtype, param.shape):
         return False
     ours, theirs = tensor.stride(), param.stride()
     return ours == theirs or all(
@@ -47,19 +49,6 @@ def lines_up(tensor: Any, param: Tensor) -> bool:
 
 def is_counter(tensor: Any) -> bool:
     return is_plain(tensor) and tensor.dtype in _COUNTER_TYPES and tensor.numel() == 1
-
-
-def is_ready(param: Tensor, states: States, keys: Sequence[str]) -> bool:
-    """Whether the kernel can update a parameter and its state where they lie."""
-    state = states.get(param, {})
-    return (
-        is_plain(param)
-        and all(
-            is_counter(state.get(key)) if key in COUNTERS else lines_up(state.get(key), param)
-            for key in keys
-        )
-        and is_packed(param)
-    )
 
 
 def update_one(recipe: Recipe, operands: Sequence[Tensor]) -> None:

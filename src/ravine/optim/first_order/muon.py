@@ -1,5 +1,6 @@
 """Muon (Jordan et al. 2024): orthogonalised momentum for hidden matrices, AdamW for the rest."""
 
+import functools
 import math
 from collections import defaultdict
 from typing import Any
@@ -8,17 +9,20 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from . import rules
-from .base import FirstOrder, Group
-from .newton_schulz import orthogonalise, working_type
-from .recipe import Recipe
+from ravine import linalg
+
+from . import rules, shards
+from .base import FirstOrder
+from .newton_schulz import orthogonalise
+from .recipe import Group, Recipe
 
 # The size of a step for a matrix of so many rows and columns, relative to the learning rate.
 _SCALES = {
     "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
     "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
 }
-_STACK_ELEMENTS = 1 << 22  # larger stacks multiply no faster, and would cost memory
+# Larger stacks multiply no faster. They would cost memory, and on a CPU would leave the cache.
+_STACK_ELEMENTS, _CPU_STACK_ELEMENTS = 1 << 24, 1 << 19
 _OUTPUT_NAMES = {"classifier", "head", "lm_head", "output", "output_layer", "readout"}
 _LAYERS = (nn.Linear, nn.modules.conv._ConvNd)
 
@@ -76,7 +80,7 @@ class Muon(FirstOrder):
         beta1, beta2 = group["betas"]
         settings = {"lr": group["lr"], "weight_decay": group["weight_decay"] or None}
         settings |= {"beta1": beta1, "beta2": beta2, "eps": group["adamw_eps"]}
-        settings |= {"decoupled": True, "amsgrad": False, "form": "torch"}
+        settings |= {"decoupled": True, "maximize": False, "amsgrad": False, "form": "torch"}
         return Recipe(rules.adam, {"step": "step", "exp_avg": "m", "exp_avg_sq": "v"}, settings)
 
     def _update_groups(self) -> None:
@@ -86,33 +90,51 @@ class Muon(FirstOrder):
                 if not (group["use_muon"] and _is_matrix(param)):
                     others.append(param)
                 elif param.grad is not None:
-                    alike[len(param), param.numel(), param.dtype, param.device].append(param)
-            for (_, size, _, _), matrices in alike.items():
-                count = max(1, _STACK_ELEMENTS // size)
-                for start in range(0, len(matrices), count):
-                    self._update_matrices(matrices[start : start + count], group)
+                    key = (param.shape, param.dtype, param.device, shards.division(param))
+                    alike[key].append(param)
+            for matrices in alike.values():
+                with torch.no_grad(), torch.autocast(matrices[0].device.type, enabled=False):
+                    for stack in _stacks(matrices):
+                        self._update_matrices(stack, group)
             if others:
                 self._update(index, others, self._recipe(group))
 
     def _update_matrices(self, params: list[Tensor], group: Group) -> None:
         """Matrices of one shape share each product."""
-        with torch.no_grad(), torch.autocast(params[0].device.type, enabled=False):
-            dtype = working_type(params[0])
-            stack = torch.stack([self._direction(param, group).to(dtype) for param in params])
-            stack = orthogonalise(stack, group["ns_coefficients"], group["ns_steps"])
-            lr, scale = float(group["lr"]), _SCALES[group["adjust_lr_fn"] or "original"]
-            for param, x in zip(params, stack, strict=True):
-                if group["weight_decay"]:
-                    param.mul_(1 - lr * group["weight_decay"])
-                param.sub_(x.view(param.shape), alpha=lr * scale(*x.shape))
+        first, lr = params[0], float(group["lr"])
+        orthogonalised = functools.partial(_orthogonalised, group=group)
+        steps = shards.on_whole(orthogonalised, self._momenta(params, group), first)
+        scale = _SCALES[group["adjust_lr_fn"] or "original"](len(first), first.shape[1:].numel())
+        thetas = [shards.local(param, param) for param in params]
+        if group["weight_decay"]:
+            torch._foreach_mul_(thetas, 1 - lr * group["weight_decay"])
+        torch._foreach_add_(thetas, steps.unbind(), alpha=-lr * scale)
+        torch.autograd.graph.increment_version(params)
 
-    def _direction(self, param: Any, group: Group) -> Tensor:
-        """The momentum as a matrix of unit Frobenius norm."""
-        velocity = self._state_tensor(param, "momentum_buffer", group)
-        velocity.lerp_(param.grad, 1 - group["momentum"])
-        x = param.grad.lerp(velocity, group["momentum"]) if group["nesterov"] else velocity.clone()
-        x = x.flatten(1).to(torch.promote_types(x.dtype, torch.float32))
-        return x.div_(torch.linalg.vector_norm(x).clamp_(min=group["eps"]))
+    def _momenta(self, params: list[Tensor], group: Group) -> Tensor:
+        """Advance each velocity, and return a stack of the directions to orthogonalise."""
+        grads = [shards.aligned(param.grad, param) for param in params]
+        velocities = [
+            shards.local(self._state_tensor(p, "momentum_buffer", group), p) for p in params
+        ]
+        torch._foreach_lerp_(velocities, grads, 1 - group["momentum"])
+        stack = linalg.empty((len(params), *grads[0].shape), grads[0])
+        for grad, velocity, direction in zip(grads, velocities, stack.unbind(), strict=True):
+            torch.lerp(grad, velocity, group["momentum"] if group["nesterov"] else 1, out=direction)
+        return stack
+
+
+def _orthogonalised(stack: Tensor, group: Group) -> Tensor:
+    x = stack.flatten(2).to(torch.promote_types(stack.dtype, torch.float32))
+    x /= torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_(min=group["eps"])
+    return orthogonalise(x, group["ns_coefficients"], group["ns_steps"]).view(stack.shape)
+
+
+def _stacks(matrices: list[Tensor]) -> list[list[Tensor]]:
+    first = matrices[0]
+    elements = _CPU_STACK_ELEMENTS if first.is_cpu else _STACK_ELEMENTS
+    count = max(1, elements // first.numel()) * shards.ranks(first)
+    return [matrices[start : start + count] for start in range(0, len(matrices), count)]
 
 
 def _is_matrix(param: Tensor) -> bool:
@@ -133,7 +155,10 @@ def _groups(model: nn.Module) -> list[Group]:
 
 def _output_layers(model: nn.Module) -> list[nn.Module]:
     """The last layer of each child that is named like an output or, with none, of the model."""
-    heads = [child for name, child in model.named_children() if name in _OUTPUT_NAMES]
+    children = dict(model.named_children())
+    if len(children) == 1 and not children.keys() & _OUTPUT_NAMES:  # as DDP and compile wrap it
+        return _output_layers(*children.values())
+    heads = [child for name, child in children.items() if name in _OUTPUT_NAMES]
     for candidates in (heads, [model]):
         layers = [[m for m in each.modules() if isinstance(m, _LAYERS)] for each in candidates]
         if any(layers):

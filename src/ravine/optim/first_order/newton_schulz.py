@@ -5,6 +5,52 @@ import functools
 import torch
 from torch import Tensor
 
+from . import blocked, memory
+
+
+def orthogonalise(stack: Tensor, coefficients: tuple[float, float, float], steps: int) -> Tensor:
+    """Repeat X ← ZX, with Z = aI + bXXᵀ + c(XXᵀ)², on matrices of norm at most 1.
+
+    The stack may be overwritten.
+    """
+    a, b, c = coefficients
+    x = blocked.Blocked(stack) if _suits_blocks(stack) else Dense(stack)
+    oblong = max(stack.shape[1:]) > 1.5 * min(stack.shape[1:])
+    while steps > 0:
+        gram = x.gram()
+        z, steps = x.product(gram, gram, (c, b, a)), steps - 1
+        if oblong and steps > 0:
+            # The next Gram matrix is Z·XXᵀ·Z, so a second round needs only small products.
+            # A third would amplify bfloat16's rounding too far.
+            gram = x.product(x.product(z, gram), z)
+            z, steps = x.product(x.product(gram, gram, (c, b, a)), z), steps - 1
+        x.multiply(z)
+    return x.result()
+
+
+class Dense:
+    """A stack X, multiplied by torch. A tall one stands for its transpose, whose XXᵀ is smaller."""
+
+    def __init__(self, x: Tensor) -> None:
+        self.x, self.tall = x.to(working_type(x)), x.shape[1] > x.shape[2]
+
+    def gram(self) -> Tensor:
+        return self.x.mT.bmm(self.x) if self.tall else self.x.bmm(self.x.mT)
+
+    def product(self, p: Tensor, q: Tensor, weights: tuple[float, ...] = (1, 0, 0)) -> Tensor:
+        """α·PQ + β·P + γ·I, for symmetric P and Q that commute."""
+        alpha, beta, gamma = weights
+        result = torch.baddbmm(p, p, q, beta=beta, alpha=alpha)
+        if gamma:
+            result.diagonal(dim1=1, dim2=2).add_(gamma)
+        return result
+
+    def multiply(self, z: Tensor) -> None:
+        self.x = self.x.bmm(z) if self.tall else z.bmm(self.x)
+
+    def result(self) -> Tensor:
+        return self.x
+
 
 def working_type(matrix: Tensor) -> torch.dtype:
     """bfloat16 is accurate enough, but is slow wherever the hardware has to emulate it."""
@@ -13,25 +59,9 @@ def working_type(matrix: Tensor) -> torch.dtype:
     return torch.bfloat16 if _has_bfloat16(matrix.device.type) else torch.float32
 
 
-def orthogonalise(x: Tensor, coefficients: tuple[float, float, float], steps: int) -> Tensor:
-    """Repeat X ← ZX, with Z = aI + bXXᵀ + c(XXᵀ)², on a stack of matrices of norm at most 1."""
-    tall = x.shape[1] > x.shape[2]  # then XᵀX is the smaller square, and Z goes on the right
-    oblong = max(x.shape[1:]) > 2 * min(x.shape[1:])
-    while steps > 0:
-        gram = torch.bmm(x.mT, x) if tall else torch.bmm(x, x.mT)
-        z, steps = _polynomial(gram, *coefficients), steps - 1
-        if oblong and steps > 0:
-            # The next Gram matrix is Z·XXᵀ·Z, so a second round needs only small products.
-            # A third would amplify bfloat16's rounding too far.
-            z, steps = _polynomial(z.bmm(gram).bmm(z), *coefficients).bmm(z), steps - 1
-        x = torch.bmm(x, z) if tall else torch.bmm(z, x)
-    return x
-
-
-def _polynomial(gram: Tensor, a: float, b: float, c: float) -> Tensor:
-    z = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-    z.diagonal(dim1=1, dim2=2).add_(a)
-    return z
+def _suits_blocks(stack: Tensor) -> bool:
+    plain = blocked.AVAILABLE and memory.is_plain(stack)
+    return plain and stack.dtype == torch.float32 and stack.is_contiguous()
 
 
 @functools.cache

@@ -8,6 +8,8 @@ import torch
 
 from . import rules
 
+Group = dict[str, Any]
+
 # State that is one number for a whole parameter, and its value before the first step.
 COUNTERS = {"step": 0.0, "mu_product": 1.0}
 # State under a square root in a denominator. In float16 it would vanish for gradients under 0.005
@@ -20,6 +22,10 @@ class Recipe(NamedTuple):
     rule: rules.Rule
     state: dict[str, str]  # each key in the optimizer's state, and the rule's symbol for it
     settings: dict[str, Any]  # the keyword arguments of `rules.update`
+
+    def is_torchs(self) -> bool:
+        """Whether torch has code for the same rule in the same form."""
+        return self.settings.get("form", "torch") == "torch" and "grad_scale" not in self.settings
 
     def evaluate(self, operands: Sequence[rules.X], dtype: torch.dtype) -> list[rules.X]:
         """From θ, g and the state, the new θ and state, which will be stored as `dtype`."""
