@@ -4,7 +4,7 @@ A table's columns are [h, x, y one step back, 1, y] in scaled units, the third o
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -54,6 +54,17 @@ class Driven:
         self.rows = 0
         self.extremes = np.zeros((2, self.outputs))
 
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        seen = {"extremes": self.extremes, "rows": np.array(self.rows), **self.end._asdict()}
+        return seen | {"x_scaling": np.array(self.x), "y_scaling": np.array(self.y)}
+
+    @classmethod
+    def from_arrays(cls, reservoir: Reservoir, arrays: dict[str, np.ndarray]) -> Self:
+        model = cls(reservoir, Scaling(*arrays["x_scaling"]), Scaling(*arrays["y_scaling"]))
+        model.extremes, model.rows = arrays["extremes"], int(arrays["rows"])
+        model.end = Position(arrays["state"], arrays["output"])
+        return model
+
     def tables(
         self, xs: list[np.ndarray], ys: list[np.ndarray], start: Position, washouts: list[int]
     ) -> Iterator[np.ndarray]:
@@ -87,10 +98,14 @@ class Driven:
         self.rows += len(table)
 
     def close_loop(self, weights: np.ndarray, x: np.ndarray, start: Position) -> np.ndarray:
-        """Scaled in and out. Outputs stay in the training range, widened each way by its width."""
+        """Scaled in and out. Outputs stay in the training range, widened each way by its width.
+
+        `start` may hold many positions, and then the result has a path for each.
+        """
         limits = self.extremes + np.ptp(self.extremes, axis=0) * [[-1], [1]]
-        state = np.array([[start.state]], self.network.dtype)
-        return self.network.close_loop(weights.T[None], limits, x, state, start.output)[0, 0]
+        state = np.array(start.state, self.network.dtype, order="C", ndmin=3)
+        (paths,) = self.network.close_loop(weights.T[None], limits, x, state, start.output)
+        return paths if start.state.ndim > 1 else paths[0]
 
     def predict(
         self, solution: Solution, xs: list[np.ndarray], starts: list[Position]
@@ -102,16 +117,32 @@ class Driven:
             ys = self._open_loop(solution, xs, starts)
         return [self.y.undo(y) for y in ys]
 
-    def _open_loop(
-        self, solution: Solution, xs: list[np.ndarray], starts: list[Position]
-    ) -> list[np.ndarray]:
+    def features(
+        self, xs: list[np.ndarray], starts: list[Position] | None = None
+    ) -> Iterator[tuple[list[Piece], np.ndarray]]:
+        """The rows [h, x, 1] for new inputs, a chunk at a time, by default from rest."""
+
         def columns(pieces: list[Piece]) -> np.ndarray:
             x = self.x.apply(streaming.join(xs, pieces))
             return np.hstack([x, np.ones((len(x), 1))])
 
+        def state(sequence: int) -> np.ndarray:
+            return (starts[sequence] if starts else self.rest).state
+
+        return streaming.tables(self.network, [len(x) for x in xs], columns, state)
+
+    def position_after(self, history: np.ndarray) -> Position:
+        """Where a model whose input is its own last output stands, after this history."""
+        state = self.rest.state
+        for _, table in self.features([history[:-1]]):
+            state = table[-1, : self.network.units]
+        return Position(state, self.x.apply(history[-1]))
+
+    def _open_loop(
+        self, solution: Solution, xs: list[np.ndarray], starts: list[Position]
+    ) -> list[np.ndarray]:
         lengths, outputs, heads = [len(x) for x in xs], [], []
-        chunks = streaming.tables(self.network, lengths, columns, lambda s: starts[s].state)
-        for pieces, table in chunks:
+        for pieces, table in self.features(xs, starts):
             outputs.append(streaming.product(table, solution.weights))
             if (early := streaming.steps(pieces) < SETTLING_WINDOW).any():
                 heads.append(streaming.product(table[early], solution.cautious))

@@ -2,6 +2,8 @@
 
 import inspect
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +15,7 @@ from ravine.reservoir import checks, sparse, topologies
 from ravine.reservoir.core import Reservoir
 
 FORMAT_VERSION = 1
+MAX_UNITS = 16_000  # a matrix of the readout's sums then takes 2 GB
 RESERVOIR_ARGUMENTS = tuple(inspect.signature(Reservoir).parameters)
 
 Arrays = dict[str, np.ndarray]
@@ -65,18 +68,38 @@ class Estimator(BaseEstimator):
     def _settings(self) -> dict[str, Any]:
         """The arguments for `Reservoir`, some perhaps still "auto"."""
         settings = {name: getattr(self, name) for name in RESERVOIR_ARGUMENTS if hasattr(self, name)}
-        return settings | {"random_state": checks.seed(settings["random_state"])}
+        settings["random_state"] = checks.seed(settings["random_state"])
+        # Refuse a bad one now: the small reservoirs of a search would not meet them all.
+        given = {name: value for name, value in settings.items() if not checks.is_auto(value)}
+        if (units := Reservoir(**given).units) > MAX_UNITS:
+            raise ValueError(f"units must be at most {MAX_UNITS:,} to fit a readout, not {units:,}")
+        return settings | {"units": units}
 
-    def _sequences(self, X: Any, reset: bool) -> list[np.ndarray]:
-        """Several sequences, checked against the channels, and their names, seen in `fit`."""
-        X = list(X)
-        xs = checks.sequences("X", X)
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        """A fit that fails leaves the model as it was."""
+        before = dict(vars(self))
+        try:
+            yield
+        except BaseException:
+            self.__dict__ = before
+            raise
+
+    def _sequences(self, name: str, values: Any, many: bool, reset: bool) -> list[np.ndarray]:
+        """A list of sequences, checked against the channels, and their names, seen in `fit`."""
+        values = list(values) if many else [values]
+        xs = checks.sequences(name, values) if many else [checks.sequence(name, values[0])]
         if empty := [index for index, x in enumerate(xs) if not x.size]:
-            raise ValueError(f"X[{empty[0]}] is empty")
-        frames = [each for each in X if hasattr(each, "columns")]
+            raise ValueError(f"{name}[{empty[0]}] is empty" if many else f"{name} is empty")
+        if not reset and xs[0].shape[1] != (known := self._channels()):
+            raise ValueError(f"{name} has {xs[0].shape[1]} channels, and the model has {known}")
+        frames = [each for each in values if hasattr(each, "columns")]
         for index, each in enumerate(frames or xs[:1]):
             validate_data(self, each, reset=reset and not index, skip_check_array=True)
         return xs
+
+    def _channels(self) -> int:
+        return self.n_features_in_
 
     def _to_stored(self) -> tuple[Arrays, dict[str, Any]]:
         raise NotImplementedError

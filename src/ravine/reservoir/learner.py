@@ -10,9 +10,9 @@ import numpy as np
 
 from ravine.reservoir import checks, pilot
 from ravine.reservoir.core import Reservoir
-from ravine.reservoir.driven import Driven, Position, Solution
+from ravine.reservoir.driven import Driven, Solution
 from ravine.reservoir.readouts import RLS, Readout, Ridge
-from ravine.reservoir.streaming import Scaling
+from ravine.reservoir.streaming import Scaling, first
 
 OPENING = 2048
 FEWEST_TO_SCALE = 16  # rows; a scaling found on fewer is provisional
@@ -48,7 +48,7 @@ class Learner:
             if _rows(all_xs).bit_length() > seen.bit_length():
                 self._start_over(all_xs, all_ys)
                 xs, ys, continues = all_xs, all_ys, False
-            self.xs, self.ys = _first(all_xs, OPENING), _first(all_ys, OPENING)
+            self.xs, self.ys = first(all_xs, OPENING), first(all_ys, OPENING)
         washouts = [self.waiting] if continues else self._washouts(xs, _rows(self.xs))
         start = self.model.end if continues else self.model.rest
         self._solution = None
@@ -69,7 +69,7 @@ class Learner:
     def _start_over(self, xs: Sequences, ys: Sequences) -> None:
         scalings = (Scaling.of(xs), Scaling.of(ys)) if self.provisional else self._scalings()
         rows = _opening_rows(_rows(xs))
-        opening = _first(xs, rows), _first(ys, rows)
+        opening = first(xs, rows), first(ys, rows)
         settings = pilot.choose(self.settings, *opening, scalings, self._washouts(opening[0], rows))
         self.model = Driven(Reservoir(**settings), *scalings)
         self.readout, self.provisional = self._new_readout(), _rows(xs) < FEWEST_TO_SCALE
@@ -124,28 +124,18 @@ class Learner:
         return float(np.square(errors).sum(axis=1).mean())
 
     def to_stored(self, resumable: bool) -> tuple[dict[str, Any], dict[str, Any]]:
-        model = self.model
-        arrays = {
-            "x_scaling": np.array(model.x),
-            "y_scaling": np.array(model.y),
-            "extremes": model.extremes,
-            **model.end._asdict(),
-            **self.solution()._asdict(),
-        }
+        arrays = self.model.to_arrays() | self.solution()._asdict()
         xs, ys = self.xs, self.ys
         if resumable:
             arrays["moments"] = np.array([part.matrix for part in self.readout.parts])
         else:  # `predict` needs just enough of the opening to know it again
             xs, ys = ([each[:MATCHING_ROWS] for each in opening[:2]] for opening in (xs, ys))
         arrays |= {"opening_x": np.concatenate(xs), "opening_y": np.concatenate(ys)}
-        counts = {"rows": model.rows, "fitted_rows": self.readout.rows, "waiting": self.waiting}
+        counts = {"fitted_rows": self.readout.rows, "waiting": self.waiting}
         return arrays, counts | {"lengths": list(map(len, xs)), "provisional": self.provisional}
 
     def restore(self, reservoir: Reservoir, arrays: dict[str, Any], notes: dict[str, Any]) -> Self:
-        scalings = Scaling(*arrays["x_scaling"]), Scaling(*arrays["y_scaling"])
-        self.model = model = Driven(reservoir, *scalings)
-        model.end = Position(arrays["state"], arrays["output"])
-        model.extremes, model.rows = arrays["extremes"], notes["rows"]
+        self.model = model = Driven.from_arrays(reservoir, arrays)
         edges = np.cumsum(notes["lengths"])[:-1]
         self.xs, self.ys = (np.split(arrays[name], edges) for name in ("opening_x", "opening_y"))
         self.waiting, self.provisional = notes["waiting"], notes["provisional"]
@@ -165,14 +155,3 @@ def _opening_rows(rows: int) -> int:
 
 def _extended(old: Sequences, new: Sequences, continues: bool) -> Sequences:
     return [*old[:-1], np.concatenate([old[-1], *new])] if continues else old + new
-
-
-def _first(sequences: Sequences, rows: int) -> Sequences:
-    """A copy of the first rows of all."""
-    kept = []
-    for sequence in sequences:
-        if rows <= 0:
-            break
-        kept.append(np.array(sequence[:rows], np.float64))
-        rows -= len(sequence)
-    return kept

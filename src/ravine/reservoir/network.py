@@ -43,7 +43,7 @@ class Network:
         self.units, self.channels = members[0].inputs.shape
         tables = [np.column_stack([each.leak, each.bias, each.inputs]) for each in members]
         recurrent = sparse.pack([each.recurrent for each in members], dtype)
-        self._arrays = (sparse.blocks(tables, dtype), *recurrent)
+        self.arrays = (sparse.blocks(tables, dtype), *recurrent)
 
     def rest(self, sequences: int = 1) -> np.ndarray:
         return np.zeros((len(self.members), sequences, self.units), self.dtype)
@@ -68,7 +68,7 @@ class Network:
         inputs = np.require(inputs, self.dtype, ["C", "W"])
         edges = np.asarray(edges, np.int64)
         threads = _threads(state, len(inputs) // state.shape[1])
-        kernels.drive(threads, *self._arrays, inputs, edges, state, out, noise is not None)
+        kernels.drive(threads, *self.arrays, inputs, edges, state, out, noise is not None)
 
     def close_loop(
         self,
@@ -87,7 +87,7 @@ class Network:
         y = np.empty((*state.shape[:2], len(known) + 1, outputs))
         y[:, :, 0] = last
         arrays = (np.require(each, np.float64, ["C", "W"]) for each in (readouts, limits, known))
-        kernels.close_loop(_threads(state, len(known)), *self._arrays, *arrays, state, y)
+        kernels.close_loop(_threads(state, len(known)), *self.arrays, *arrays, state, y)
         return y[:, :, 1:]
 
     def _check_channels(self, channels: int) -> None:

@@ -105,7 +105,7 @@ class ESNRegressor(RegressorMixin, Estimator):
         check_is_fitted(self)
         start = checks.choice("start", start, ("auto", "end", "rest"))
         many = checks.is_many(X)
-        xs = self._sequences(X, reset=False) if many else [validate_data(self, X, reset=False)]
+        xs = self._sequences("X", X, many, False) if many else [validate_data(self, X, reset=False)]
         ys = [y[:, 0] if self._flat else y for y in self.learner_.predict(xs, start)]
         return ys if many else ys[0]
 
@@ -146,7 +146,7 @@ class ESNRegressor(RegressorMixin, Estimator):
 
     def _training_data(self, X: Any, y: Any, reset: bool) -> tuple[Any, Any, bool]:
         if checks.is_many(X) and y is not None:
-            X, y = self._sequences(X, reset), list(y)
+            X, y = self._sequences("X", X, True, reset), list(y)
             return *checks.paired(X, y, many=True), np.ndim(y[0]) == 1
         X, y = validate_data(self, X, y, reset=reset, multi_output=True, y_numeric=True)
         return *checks.paired(X, y, many=False), y.ndim == 1

@@ -49,6 +49,17 @@ def steps(pieces: list[Piece]) -> np.ndarray:
     return np.concatenate([np.arange(piece.start, piece.stop) for piece in pieces])
 
 
+def first(sequences: Sequence[np.ndarray], rows: int, shortest: int = 1) -> list[np.ndarray]:
+    """A copy of the first rows of all, without cutting a sequence to less than `shortest`."""
+    kept = []
+    for sequence in sequences:
+        if rows < shortest:
+            break
+        kept.append(np.array(sequence[:rows], np.float64))
+        rows -= len(sequence)
+    return kept
+
+
 class Scaling(NamedTuple):
     """To mean 0 and standard deviation 1 in each channel."""
 
