@@ -8,21 +8,22 @@ seasons, which lie beyond a small reservoir's memory.
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from scipy.linalg import blas, lapack
 
-from ravine.reservoir import Ensemble, Reservoir
+from ravine import jit, simd
+from ravine.forecast.prepare import Prepared
+from ravine.reservoir import Ensemble, Reservoir, kernels, lanes
 
 NEAR_LAGS = 26
 STATE_SCALE = 0.5  # beside lags of unit size, so the ridge holds the states back more
 RIDGE = 3.0  # times the noise variance: a prior on the readout, which vanishes for clean data
-SHORT_RIDGE = 1000.0
+SHORT_RIDGE = 1000.0  # divided by the length, and added
 HUBER = 2.0  # in mean absolute residuals
-OLDEST_WEIGHT = 0.1
-REWEIGHTINGS = 3
-RADIUS = 0.95
-LEAK = 0.2
-INSCALE = 0.5
+OLDEST_WEIGHT = 0.1  # of the first value in the fit, beside the last
+REWEIGHTINGS = 2
 
 
 @functools.lru_cache(maxsize=8)
@@ -31,9 +32,9 @@ def draw_reservoirs(count: int, units: int, seed: int) -> tuple[Reservoir, ...]:
     reservoirs = tuple(
         Reservoir(
             units,
-            spectral_radius=RADIUS,
-            leak_rate=np.geomspace(LEAK, 1, units),
-            input_scale=INSCALE,
+            spectral_radius=0.95,
+            leak_rate=np.geomspace(0.2, 1, units),
+            input_scale=0.5,
             bias=0.3,
             random_state=int(member),
         )
@@ -47,22 +48,20 @@ def draw_reservoirs(count: int, units: int, seed: int) -> tuple[Reservoir, ...]:
 class Echoes:
     """Reservoirs fitted to one series, each with its own readout; their mean is fed back.
 
-    With `reverting` they also see the series' level, so they can return to a mean or follow an
-    attractor. Without it they see steps alone, and carry on from wherever the series has got to.
+    With `whole` they see the series' level and its seasons, so they can return to a mean, follow an
+    attractor, or keep time with a cycle that no whole number of steps fits. Without it they see the
+    steps of the adjusted series alone, and carry on from wherever it has got to.
     """
 
     def __init__(
-        self,
-        ensemble: Ensemble,
-        x: np.ndarray,
-        seen: np.ndarray,
-        seasons: Sequence[int],
-        reverting: bool,
+        self, ensemble: Ensemble, prepared: Prepared, seasons: Sequence[int], *, whole: bool
     ) -> None:
-        steps = np.diff(x, prepend=x[0])
+        self._seasonal = whole * prepared.seasonal
+        x, seen = prepared.x + self._seasonal[: len(prepared.x)], prepared.seen
+        steps = np.append(0, x[1:] - x[:-1])
         self._mean, self._scale = x.mean(), np.sqrt(steps @ steps / len(x))
         z, steps = (x - self._mean) / self._scale, steps / self._scale
-        self._level_scale = reverting / z.std()
+        self._level_scale = whole / z.std()
         self._limit = 1.5 * np.abs(steps).max()
 
         self._network = network = ensemble.network(inputs=2)
@@ -75,13 +74,13 @@ class Echoes:
         self._lags = _choose_lags(len(x), seasons)
         self._past = np.concatenate([z[np.arange(-self._lags[-1], 0) % cycle], z])
         times = np.arange(max(2, cycle), len(x))
-        self._fit(times[seen[times]] if seen[times].sum() > 2 else times, steps, reverting)
+        self._fit(times[seen[times]] if seen[times].sum() > 2 else times, steps, whole)
 
-    def _fit(self, times: np.ndarray, steps: np.ndarray, reverting: bool) -> None:
+    def _fit(self, times: np.ndarray, steps: np.ndarray, whole: bool) -> None:
         members, length, units = self._states.shape
         lagged = self._past[self._lags[-1] + times[:, None] - self._lags]
         lagged[:, 1:] -= lagged[:, :1]
-        lagged[:, 0] *= reverting
+        lagged[:, 0] *= whole
         sizes = np.sqrt((lagged**2).mean(0) + 1e-12)
         states = self._states[:, times - 1]
         centre = states.mean(1, keepdims=True, dtype=float)
@@ -95,25 +94,49 @@ class Echoes:
 
         # Fold the scalings and the mean over members into weights on raw states and values.
         self._on_states = STATE_SCALE / members * readouts[:, :units]
-        self._constant = 3.0 * readouts[:, -1].mean() - (centre @ self._on_states).sum()
-        self._on_lags = readouts[:, units:-1, 0].mean(0) / sizes
+        self._constant = 3.0 * readouts[:, -1].mean() - (centre[:, 0] * self._on_states).sum()
+        self._on_lags = readouts[:, units:-1].mean(0) / sizes
         self._on_lags[0] -= self._on_lags[1:].sum()
 
     def paths(self, origins: np.ndarray, steps: int) -> np.ndarray:
         """Row i forecasts x[origins[i]:] from what comes before it."""
         reach = self._lags[-1]
-        z = np.empty((reach + steps, len(origins)))
-        z[:reach] = self._past[np.arange(reach)[:, None] + origins]
+        z = np.empty((len(origins), reach + steps))
+        z[:, :reach] = self._past[origins[:, None] + np.arange(reach)]
         state = np.ascontiguousarray(self._states[:, origins - 1])
-        inputs, unused = np.empty((len(origins), 2), state.dtype), np.empty_like(state)
-        edges = np.arange(len(origins) + 1)
-        for t in range(reach, reach + steps):
-            step = (state @ self._on_states).sum(0)[:, 0] + self._on_lags @ z[t - self._lags]
-            step = np.minimum(np.maximum(step + self._constant, -self._limit), self._limit)
-            z[t] = z[t - 1] + step
-            inputs[:, 0], inputs[:, 1] = step, z[t] * self._level_scale
-            self._network.drive(inputs, edges, state, unused)
-        return z[reach:].T * self._scale + self._mean
+        readout = (self._on_states, self._on_lags, self._constant)
+        _close_loop(
+            self._network.arrays, readout, self._lags, self._limit, self._level_scale, state, z
+        )
+        seasonal = self._seasonal.take(origins[:, None] + np.arange(steps), mode="clip")
+        return z[:, reach:] * self._scale + self._mean - seasonal
+
+
+@functools.partial(jit.kernel, uses=[kernels, lanes, simd])
+def _close_loop(
+    network: Any, readout: Any, lags: Any, limit: float, level_scale: float, state: Any, z: Any
+) -> None:
+    """Continue each row of z past its first lags[-1] values, from state[:, row]."""
+    dense, values, sources = network
+    on_states, on_lags, constant = readout
+    members, rows, units = state.shape
+    inputs, unused = np.empty((rows, 2), state.dtype), np.empty(state.shape, state.dtype)
+    edges = np.arange(rows + 1)
+    for t in range(lags[-1], z.shape[1]):
+        for row in range(rows):
+            step = constant
+            for member in range(members):
+                for unit in range(units):
+                    step += on_states[member, unit] * state[member, row, unit]
+            for k in range(len(lags)):
+                step += on_lags[k] * z[row, t - lags[k]]
+            step = min(max(step, -limit), limit)
+            z[row, t] = z[row, t - 1] + step
+            inputs[row, 0], inputs[row, 1] = step, z[row, t] * level_scale
+        _drive(dense, values, sources, inputs, edges, state, unused, False)
+
+
+_drive = kernels.drive.serial
 
 
 def _choose_lags(length: int, seasons: Sequence[int]) -> np.ndarray:
@@ -128,16 +151,28 @@ def _choose_lags(length: int, seasons: Sequence[int]) -> np.ndarray:
 def _robust_ridge(
     design: np.ndarray, target: np.ndarray, recency: np.ndarray, ridge: float
 ) -> tuple[np.ndarray, float]:
-    """Each member's readout under Huber's loss, and the effective number of parameters."""
-    weights, variance = recency, 0.3
-    identity = np.eye(design.shape[2])
+    """Each member's readout under Huber's loss, and the effective number of parameters.
+
+    The first member finds the outliers and the noise level for all.
+    """
+    weights, penalty = recency, ridge * 0.3
     for _ in range(REWEIGHTINGS):
-        weighted = (design * weights[:, None]).swapaxes(1, 2)
-        penalty = ridge * (variance + 1e-9)
-        gram = weighted @ design + penalty * identity
-        readouts = np.linalg.solve(gram, weighted @ target[:, None])
-        residuals = np.abs(target - (design @ readouts).mean(0)[:, 0])
-        size = residuals.mean() + 1e-12
+        residuals = np.abs(target - design[0] @ _solve(design[0], target, weights, penalty)[0])
+        size = residuals.sum() / len(target) + 1e-12
         weights = recency / np.maximum(1, residuals / (HUBER * size))
-        variance = np.pi / 2 * size**2
-    return readouts, len(identity) - penalty * np.trace(np.linalg.inv(gram[0]))
+        penalty = ridge * (np.pi / 2 * size**2 + 1e-9)
+    readouts, factors = zip(
+        *(_solve(each, target, weights, penalty) for each in design), strict=True
+    )
+    inverse = lapack.dtrtri(factors[0], lower=True)[0]
+    return np.array(readouts), len(inverse) - penalty * np.vdot(inverse.T, inverse.T)
+
+
+def _solve(
+    design: np.ndarray, target: np.ndarray, weights: np.ndarray, penalty: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Weighted ridge, and its Cholesky factor. NumPy's checks would cost as much as the solve."""
+    gram = blas.dsyrk(1.0, design.T * np.sqrt(weights), lower=True)
+    gram.flat[:: len(gram) + 1] += penalty
+    factor, readout, _ = lapack.dposv(gram, (weights * target) @ design, True, True)
+    return readout, factor

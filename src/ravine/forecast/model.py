@@ -1,10 +1,10 @@
-"""One series' forecast: prepare it, run the members from many origins, blend, and size the error."""
+"""One series' forecast: prepare it, try the members from many origins, and blend them."""
 
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.special import stdtrit
 
+from ravine.forecast import intervals
 from ravine.forecast.echo import Echoes
 from ravine.forecast.prepare import Prepared
 from ravine.forecast.smoothing import Smoothers
@@ -12,14 +12,11 @@ from ravine.reservoir import Ensemble
 
 SHORTEST_SMOOTHED, SHORTEST_ECHOED = 4, 16
 WINDOW = 5000  # older values are left out, unless they are within eight of the longest season
-ORIGINS = 48
-SHARPNESS = 4.0
+ORIGINS = 32
+SHARPNESS = 4.0  # a member's weight falls as this power of its error
 OPTIMISM = 4.0  # how much a member's log error on its own data is raised, per parameter per value
-EVEN_LENGTH = 400.0  # on a shorter series the smoothers start ahead of the reservoirs
-PRIOR = 1.3
-WIDEN = 0.5
-WIDENH = 4.0
-DF = 8
+EVEN_LENGTH = 250.0  # on a shorter series the smoothers start ahead of the reservoirs
+HEAD_START = 1.3  # in log weight, for each factor of e by which it is shorter
 
 
 def predict(
@@ -32,7 +29,7 @@ def predict(
 ) -> np.ndarray:
     """Rows of `horizon` values: the forecast, then each level's low and high.
 
-    y may have gaps inside. The second ensemble is the one that sees the series' level.
+    y may have gaps inside. The second ensemble is the one that sees the whole series, level and seasons.
     """
     start = max(0, len(y) - max(WINDOW, 8 * max(seasons, default=0)))
     start += int(np.argmax(~np.isnan(y[start:])))
@@ -44,9 +41,7 @@ def predict(
         path, spread = np.full(horizon, x[-1]), size * np.sqrt(1 + np.arange(horizon))
     else:
         path, spread = _blend(prepared, seasons, horizon, ensembles)
-    # Student's t: errors have heavier tails than the normal, the more so when few were seen.
-    quantiles = stdtrit(np.clip(seen.sum() - 1, 2, DF), 0.5 + np.array(levels) / 200)
-    offsets = np.append(0, np.outer(quantiles, [-1, 1]))
+    offsets = intervals.offsets(tuple(levels), int(seen.sum()))
     return prepared.restore(path + offsets[:, None] * spread)
 
 
@@ -59,7 +54,7 @@ def _blend(
     main = seasons[0] if seasons and n >= 2 * seasons[0] else 1
     members: list[Smoothers | Echoes] = [Smoothers(x, seen, main)]
     if count >= SHORTEST_ECHOED:
-        members += [Echoes(e, x, seen, seasons, bool(i)) for i, e in enumerate(ensembles)]
+        members += [Echoes(e, prepared, seasons, whole=bool(i)) for i, e in enumerate(ensembles)]
 
     # The trials do not depend on the horizon, so a longer forecast begins with the shorter one.
     steps = min(n // 3, max(2 * main, 12, n // 30), 200)
@@ -73,9 +68,9 @@ def _blend(
     futures = paths[:, -1, :horizon]
     if horizon > steps:
         futures = np.array([member.paths(origins[-1:], horizon)[0] for member in members])
-    trial = _mean_absolute(np.tensordot(weights, errors, 1))
-    spent = (weights @ parameters + prepared.parameters) / count
-    return weights @ futures, _spread(trial, horizon, spent, count)
+    trial = _mean_absolute((weights[:, None, None] * errors).sum(0))
+    spent = weights @ parameters + prepared.parameters
+    return weights @ futures, intervals.error_scale(trial, horizon, spent, count)
 
 
 def _choose_origins(seen: np.ndarray) -> np.ndarray:
@@ -96,33 +91,6 @@ def _mean_absolute(errors: np.ndarray) -> np.ndarray:
 
 def _weigh(errors: np.ndarray, complexity: np.ndarray, count: int) -> np.ndarray:
     scores = -SHARPNESS * (np.log(errors).mean(1) + OPTIMISM * complexity)
-    scores[0] += PRIOR * np.log(EVEN_LENGTH / min(count, 1000))
+    scores[0] += HEAD_START * np.log(EVEN_LENGTH / min(count, 1000))
     weights = np.exp(scores - scores.max())
     return weights / weights.sum()
-
-
-def _spread(trial: np.ndarray, horizon: int, spent: float, count: int) -> np.ndarray:
-    """The trials' errors, smoothed, continued as a power of the step, and widened.
-
-    The trials ran on the data that the members were fitted to. Real errors are larger, by more
-    the more parameters were `spent` on each value and the further the trend is carried.
-    """
-    steps = len(trial)
-    padded = np.concatenate([trial[:1], trial, trial[-1:]])
-    trial = np.append(trial[0], (padded[1:-2] + padded[2:-1] + padded[3:]) / 3)
-    trial = (trial + np.maximum.accumulate(trial)) / 2
-    trial = np.maximum.accumulate(trial)
-    half = (steps + 1) // 2
-    growth = np.log(trial[-1] / trial[half - 1]) / np.log(steps / half) if steps > 1 else 0.5
-    growth = (count * min(growth, 1) + 50 * 0.5) / (count + 50)  # toward a random walk's
-    ahead = np.arange(1, horizon + 1)
-    curve = trial[np.minimum(ahead, steps) - 1] * np.maximum(1, ahead / steps) ** growth
-    return (
-        BASE
-        * curve
-        * (1 + WIDEN * min(spent, 1))
-        * np.sqrt(1 + WIDENH * np.minimum(ahead / count, 1))
-    )
-
-
-BASE = 1.15

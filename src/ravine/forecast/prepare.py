@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ravine.forecast.seasons import bridge, moving_average, seasonal_profile, without_phase_means
+from ravine.forecast.spikes import find_spikes
 
 POWERS = (1.0, 0.5, 0.0)
 POWER_RELUCTANCE = 1.0  # a logarithm makes trends exponential, so it must earn its place
@@ -28,6 +29,9 @@ class Prepared:
             effect, self.parameters = _regression(y, self.seen, regressors, main)
             y = _fill_gaps(np.where(self.seen, y - effect[:n], np.nan), main)
             self._effect = effect[n:]
+        if (spikes := find_spikes(y, main)).any():
+            self.seen &= ~spikes
+            y = _fill_gaps(np.where(self.seen, y, np.nan), main)
         self._power = _choose_power(y, main)
         z = _box_cox(y, self._power)
 
@@ -38,13 +42,13 @@ class Prepared:
                 profile, cost = seasonal_profile(z - seasonal[:n], period)
                 seasonal += profile[time % period]
                 self.parameters += cost
-        self._seasonal = seasonal[n:]
+        self.seasonal = seasonal
         self.x = bridge(np.where(self.seen, z - seasonal[:n], np.nan))
         self._ceiling = z.max() + 10 * np.ptp(z)
 
     def restore(self, x: np.ndarray) -> np.ndarray:
         """Values of y for these values of x, whose last axis is the horizon."""
-        z = x + self._seasonal
+        z = x + self.seasonal[len(self.x) :]
         if self._power == 0:
             z = np.exp(np.minimum(z, min(self._ceiling, 30)))
         elif self._power != 1:

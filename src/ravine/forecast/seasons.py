@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ravine.forecast.spikes import find_spikes
+
 COMMON = (4, 7, 12, 24, 52)
 LONGEST_SEARCHED = 2000
 # Evidence, in standard deviations. A period found by searching has had many chances to look good.
@@ -21,8 +23,13 @@ def find_seasons(y: np.ndarray, main: int | None, usual: Sequence[int] = ()) -> 
     seasons += [m for m in usual if len(y) >= 2 * m and m > (main or 1)]
     if len(y) < 8 or (main and len(y) < 14 * main):
         return tuple(seasons)
-    x = _detrend(bridge(y[-5 * LONGEST_SEARCHED :]))
-    if not main and (found := _search(x, seasons)):
+    y = bridge(y[-5 * LONGEST_SEARCHED :])
+    views = [y, np.log(y)] if y.max() > 2 * y.min() > 0 else [y]
+    if (spikes := find_spikes(y, 1)).any():  # they may be the season, or they may hide it
+        views[:0] = [bridge(np.where(spikes, np.nan, view)) for view in views]
+    x = _detrend(y)
+    searches = (_search(_detrend(view), seasons) for view in views)
+    if not main and (found := next(filter(None, searches), None)):
         seasons = [found, *(m for m in seasons if m > 2 * found)]
     if len(seasons) == 1:
         first = seasons[0]

@@ -14,13 +14,13 @@ import numpy as np
 from ravine.jit import kernel
 
 ALPHAS = (0.01, 0.05, 0.12, 0.22, 0.35, 0.5, 0.65, 0.8, 0.92, 1.0)
-BETAS = (0.0, 0.05, 0.2)
+BETAS = (0.0, 0.4, 1.5)  # a year's worth, like the damping
 GAMMAS = (0.0, 0.15)
 DRIFTS = (0.5, 1.0)  # shares of the series' overall slope; a half is the Theta method
 GRID = np.array(list(itertools.product(ALPHAS, BETAS, GAMMAS, DRIFTS)))
 YEARLY_DAMPING = 0.4
 OUTLIER = 2.0  # in mean absolute steps
-SHARPNESS = 7.0
+SHARPNESS = 6.0
 NEGLIGIBLE = 1e-3
 
 
@@ -32,10 +32,11 @@ class Smoothers:
     def __init__(self, x: np.ndarray, seen: np.ndarray, season: int) -> None:
         time = np.arange(len(x)) - (len(x) - 1) / 2
         slope = time @ x / (time @ time)
-        damping = YEARLY_DAMPING ** (1 / min(max(season, 4), 12))
+        year = min(max(season, 4), 12)  # in steps; a fair guess, too, where there is no calendar
+        damping = YEARLY_DAMPING ** (1 / year)
         limit = OUTLIER * np.abs(np.diff(x)).mean()
         self._series = (np.where(seen, x, np.nan), x, season, damping, limit)
-        grid = GRID * [1, 1, season > 1, slope]
+        grid = (GRID if season > 1 else GRID[GRID[:, 2] == 0]) * [1, 1 / year, 1, slope]
         losses = _run(*self._series, grid, np.ones(len(grid)), np.empty(0, np.int64), 0)[0] + 1e-12
         # The likelihood would raise this ratio to the power n; √n keeps more members in play.
         weights = (losses.min() / losses) ** (SHARPNESS * np.sqrt(seen.sum()))
@@ -59,15 +60,10 @@ def _run(
     origins: np.ndarray,
     steps: int,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each smoother's mean absolute one-step error, and their weighted forecasts."""
+    """Each smoother's absolute one-step error, the recent counting more; and their joint paths."""
     losses, paths = np.zeros(len(grid)), np.zeros((len(origins), steps))
     for member in range(len(grid)):
-        alpha, beta, gamma, drift = (
-            grid[member, 0],
-            grid[member, 1],
-            grid[member, 2],
-            grid[member, 3],
-        )
+        alpha, beta, gamma, drift = grid[member]
         first = min(len(x), int(1 / alpha + 0.5))
         level, trend, season = -drift * (first + 1) / 2, 0.0, np.zeros(period)
         for t in range(first):
@@ -78,7 +74,7 @@ def _run(
             level += drift + trend
             error = x[t] - level - season[phase]
             if not np.isnan(error):
-                losses[member] += abs(error) / len(x) if t else 0.0
+                losses[member] += abs(error) * (0.5 + t / len(x)) / len(x) if t else 0.0
                 # One large error may be an outlier; a second on the same side is a new level.
                 shifted = abs(before) > limit and before * error > 0
                 before = error
