@@ -43,22 +43,31 @@ def suits(weight: Tensor, x: Tensor) -> bool:
     return plain and x.shape[0] * x.shape[1] >= _FEWEST_ROWS
 
 
-def run(schedule: Schedule, steps: range, like: Tensor, batch: int) -> None:
-    zero = ZEROS[like.dtype]
-    matrices: list[Tensor] = []  # keeps alive what the table points to
-    rows = [
-        _apply_row(op, zero) if isinstance(op, Apply) else _multiply_row(op, zero, matrices)
-        for op in schedule
-    ]
-    width = max(map(len, rows))
-    table = np.array([row + [0] * (width - len(row)) for row in rows], np.int64)
+class Program:
+    """A schedule with its matrices packed, which can run many times while they stay as they are."""
 
-    threads = torch.get_num_threads()
-    rounds = -(-batch // (threads * _MOST_EXAMPLES))
-    unit = TILE_ROWS if batch >= threads * TILE_ROWS else 1
-    share = -(-batch // (threads * rounds * unit)) * unit
-    span = steps.start, steps.stop, steps.step
-    _run(threads if share < batch else 1, zero, table, span, batch, share)
+    def __init__(self, schedule: Schedule, like: Tensor, batch: int) -> None:
+        self._zero, self._batch = ZEROS[like.dtype], batch
+        matrices: list[Tensor] = []
+        self._alive = schedule, matrices  # what the table points to
+        rows = [
+            _apply_row(op, self._zero)
+            if isinstance(op, Apply)
+            else _multiply_row(op, self._zero, matrices)
+            for op in schedule
+        ]
+        width = max(map(len, rows))
+        self._table = np.array([row + [0] * (width - len(row)) for row in rows], np.int64)
+
+        threads = torch.get_num_threads()
+        rounds = -(-batch // (threads * _MOST_EXAMPLES))
+        unit = TILE_ROWS if batch >= threads * TILE_ROWS else 1
+        self._share = -(-batch // (threads * rounds * unit)) * unit
+        self._threads = threads if self._share < batch else 1
+
+    def run(self, steps: range = range(1)) -> None:
+        span = steps.start, steps.stop, steps.step
+        _run(self._threads, self._zero, self._table, span, self._batch, self._share)
 
 
 def _apply_row(op: Apply, zero: Any) -> list[int]:

@@ -91,6 +91,32 @@ class RNN(Recurrent):
         return [Weights(self.hx.weight.t(), self.hh.weight, None, self.hh.bias)]
 
 
+class Gated(Recurrent):
+    """torch's LSTM or GRU cell as a layer that reads token ids."""
+
+    def __init__(self, input_size: int, hidden_size: int, *, batch_first: bool = False) -> None:
+        super().__init__(input_size, hidden_size, batch_first)
+        gates = self.cell[0].gates * hidden_size
+        self.hx = nn.Embedding(input_size, gates)
+        self.hh = nn.Linear(hidden_size, gates)
+        nn.init.normal_(self.hx.weight, 0, 0.3)
+
+    def cell_weights(self) -> list[Weights]:
+        return [Weights(self.hx.weight.t(), self.hh.weight, None, self.hh.bias)]
+
+
+class LSTM(Gated):
+    """Gates i, f, g, o = W_hx x + W_hh h + b. Its state is the pair (h, c)."""
+
+    cell = cells.LSTM
+
+
+class GRU(Gated):
+    """Gates r, z, n from W_hx x and W_hh h + b, with the reset gate applied after the product."""
+
+    cell = cells.GRU
+
+
 class MRNN(Recurrent):
     """The multiplicative RNN (Sutskever, Martens and Hinton 2011): the input picks the transition.
 

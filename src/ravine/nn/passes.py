@@ -57,6 +57,12 @@ class Pass:
 
     def forward(self, keep: bool) -> tuple[list[Tensor], list[Record]]:
         """The hidden states and the last state; with `keep`, what the other passes need too."""
+        output, history, records = self.plan_forward(keep)
+        self._run(range(self.length))
+        return [output, *(h[-1].clone() for h in history)], records
+
+    def plan_forward(self, keep: bool) -> tuple[Tensor, list[Tensor], list[Record]]:
+        """Schedule the forward pass. Without `keep`, each run goes on from the last one's state."""
         tape = self._tape if keep else self._scratch
         history = [tape(self.hidden, extra=1) for _ in self.state]
         for values, initial in zip(history, self.state, strict=True):
@@ -71,8 +77,7 @@ class Pass:
             self.schedule.append(Apply(stage.forward, pieces + old, new + copy + spare))
             records.append(Record(source, [(old + new + spare)[i] for i in stage.saved]))
             source = new[0]
-        self._run(range(self.length))
-        return [output, *(h[-1].clone() for h in history)], records
+        return output, history, records
 
     def tangent(self, records: Sequence[Record], d: Arguments, output: bool) -> list[Tensor]:
         """The changes of `forward`'s results. Without `output`, the first is only scratch."""
@@ -182,7 +187,7 @@ class Pass:
 
     def _run(self, steps: range) -> None:
         if compiled.suits(self.like, self.x):
-            compiled.run(self.schedule, steps, self.like, self.batch)
+            compiled.Program(self.schedule, self.like, self.batch).run(steps)
         else:
             run_with_torch(self.schedule, steps)
 
