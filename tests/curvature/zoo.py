@@ -1,5 +1,7 @@
 """Small float64 models of every kind that breaks curvature code, each as (params, closure)."""
 
+from itertools import pairwise
+
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -33,10 +35,22 @@ def supervised(forward, loss_fn, y):
 
 
 def perceptron(*sizes, activation=nn.Tanh):
-    layers = [
-        m for a, b in zip(sizes, sizes[1:], strict=False) for m in (nn.Linear(a, b), activation())
-    ]
+    layers = [m for a, b in pairwise(sizes) for m in (nn.Linear(a, b), activation())]
     return nn.Sequential(*layers[:-1])
+
+
+class Cube(torch.autograd.Function):
+    """An operation whose backward pass autograd cannot follow."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx, gradient):
+        return 3 * ctx.saved_tensors[0] ** 2 * gradient
 
 
 @model

@@ -39,6 +39,7 @@ def conjugate_gradient(
     start: Tensor | None = None,
     *,
     precondition: LinearMap | None = None,
+    quadratic: Callable[[Tensor], float] | None = None,
     max_iterations: int = 250,
     tolerance: float | None = None,
     progress: float = 5e-4,
@@ -47,7 +48,8 @@ def conjugate_gradient(
 
     It stops when the residual falls to `tolerance` times b, both in the preconditioner's norm
     ("converged"), or by Martens's rule, when each of the last max(10, i/10) iterations lowered φ
-    by under `progress` of its value on average ("stalled").
+    by under `progress` of its value on average ("stalled"). The last iteration needs only vᵀAv,
+    and calls `quadratic` if there is one.
 
     Departures from the textbook: a `start` that is worse than zero is scaled to its best length;
     and along a direction of negative curvature it takes one step downhill, as if the curvature
@@ -67,8 +69,10 @@ def conjugate_gradient(
     i, next_kept = 0, 1.0
     while reason is None:
         i += 1
-        ap = product(p)
-        curvature = _dot(p, ap)
+        if quadratic is not None and i >= max_iterations:
+            curvature = quadratic(p)
+        else:
+            curvature = _dot(p, ap := product(p))
         if not math.isfinite(curvature):
             raise ValueError("a curvature product holds NaN or infinity")
         alpha = rz / abs(curvature) if curvature else 0.0

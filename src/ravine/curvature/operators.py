@@ -32,6 +32,9 @@ class Batch(ABC):
     @abstractmethod
     def product(self, vector: Tensor, structural: float) -> Tensor: ...
 
+    def quadratic(self, vector: Tensor, structural: float) -> Tensor:
+        return vector.dot(self.product(vector, structural))
+
     def _hidden_cotangents(self, tangents: Sequence[Tensor], structural: float) -> list[Tensor]:
         """The Hessian of ½·structural·mean(Δh²), applied to a change in the hidden states."""
         count = sum(states.numel() for states in self.hidden)
@@ -51,6 +54,15 @@ class GaussNewtonBatch(Batch):
         tangents, n = self.jacobian.push(vector), len(self.loss.roots)
         on_hidden = self._hidden_cotangents(tangents[n:], structural)
         return self.jacobian.pull([*self.loss(tangents[:n]), *on_hidden])
+
+    def quadratic(self, vector: Tensor, structural: float) -> Tensor:
+        """(Jv)ᵀH(Jv), which needs only the first half of a product."""
+        tangents, n = self.jacobian.push(vector), len(self.loss.roots)
+        flat = [change.reshape(-1).to(vector.dtype) for change in tangents]
+        curved = zip(flat, self.loss(tangents[:n]), strict=False)
+        terms = [u.dot(hu.reshape(-1).to(u.dtype)) for u, hu in curved]
+        terms += self._hidden_cotangents([change.dot(change) for change in flat[n:]], structural)
+        return torch.stack(terms).sum()
 
     def sample(self, structural: float, generator: torch.Generator) -> list[Tensor]:
         """A random u over the roots, such that Jᵀu has this curvature as covariance."""
@@ -110,8 +122,12 @@ class Curvature(Generic[B]):
         """The product with a flat vector, with `structural` times the hidden states' penalty."""
         return self.average(lambda batch: [batch.product(vector, structural)])[0]
 
+    def quadratic(self, vector: Tensor, structural: float = 0.0) -> float:
+        """vᵀ times the product with v. For Gauss-Newton curvature it is half the work."""
+        return float(self.average(lambda batch: [batch.quadratic(vector, structural)])[0])
+
     def __matmul__(self, other: Tensor) -> Tensor:
-        """The product with a flat vector in the order of the parameters, or with columns of them."""
+        """The product with a flat vector in the parameters' order, or with columns of them."""
         if other.ndim not in (1, 2) or len(other) != self.params.size:
             raise ValueError(
                 f"expected a flat vector of {self.params.size} values, one for each parameter, "

@@ -21,6 +21,8 @@ class Problem:
     batch, its graph at the origin is built once and kept.
     """
 
+    twice_differentiable = True  # a subclass that needs only gradients can use torch's own kernels
+
     def __init__(
         self, source: Closure | Objective, params: Iterable[Tensor], decay: Tensor | None = None
     ) -> None:
@@ -28,7 +30,7 @@ class Problem:
             raise ValueError(f"expected a closure or an Objective, got {type(source).__name__}")
         self.source, self.decay = source, decay
         self.params = params if isinstance(params, Parameters) else Parameters(params)
-        self.replay = Replay(self.params.device)
+        self.replay = Replay(self.params.device, self.twice_differentiable)
         self.origin = self.params.read()
         self._kept: Evaluation | None = None
         self._away = False
@@ -78,10 +80,16 @@ class Problem:
             raise ValueError("the loss is finite, but its gradient holds NaN or infinity")
         return gradient
 
-    def value_at(self, step: Tensor) -> float:
-        """f after a trial step. NaN reads as infinity: the step is too long."""
+    def value_at(self, step: Tensor, observe: Callable[[Evaluation], None] | None = None) -> float:
+        """f after a trial step, showing each batch to `observe`. NaN reads as infinity."""
+
+        def measure(evaluation: Evaluation) -> list[Tensor]:
+            if observe is not None:
+                observe(evaluation)
+            return [evaluation.loss.detach()]
+
         with self.moved(step) as point:
-            (loss,) = self.average(lambda each: [each.loss.detach()])
+            (loss,) = self.average(measure)
         return _finite_or_infinite(float(loss) + self._penalty(point))
 
     def gradient_at(self, step: Tensor) -> tuple[float, Tensor]:

@@ -41,21 +41,22 @@ class Replay:
     """Gives every pass the random numbers and module buffers that the first one found.
 
     So dropout keeps one mask. Only the first pass leaves a trace, so BatchNorm's running
-    statistics move once. Passes run on kernels that can be differentiated twice.
+    statistics move once. `twice_differentiable` picks kernels with second derivatives.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, twice_differentiable: bool = True) -> None:
+        self._device, self._twice_differentiable = device, twice_differentiable
         self._random: list[Tensor] = []
         self._buffers: list[_Buffer] = []
-        self._recurrent = True
+        self._recurrent = twice_differentiable
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(self._repeat() if self._random else self._record())
             stack.enter_context(torch.enable_grad())  # a closure may call autograd.grad
-            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+            if self._twice_differentiable:
+                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
             scan = stack.enter_context(scanned()) if self._recurrent else None
             yield
             self._recurrent = scan is not None and scan.used

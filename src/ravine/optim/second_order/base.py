@@ -24,6 +24,8 @@ class SecondOrder(LeanOptimizer):
     Groups may differ in `lr` and `weight_decay`; every other option is the same for all.
     """
 
+    _problem_type: type[Problem] = Problem
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         options = self.defaults | param_group
         for name in ("lr", "weight_decay"):
@@ -65,9 +67,8 @@ class SecondOrder(LeanOptimizer):
         everything = [p for group in self.param_groups for p in group["params"]]
         params = Parameters([p for p in everything if p.requires_grad])
         decayed = any(group.get("weight_decay") for group in self.param_groups)
-        problem = Problem(
-            closure, params, self._spread("weight_decay", params) if decayed else None
-        )
+        decay = self._spread("weight_decay", params) if decayed else None
+        problem = self._problem_type(closure, params, decay)
         layout = [i for i, p in enumerate(everything) if p.requires_grad]
         state = self.state.get(everything[0], {})
         if state.get("layout") != layout:  # flat vectors from before a freeze no longer fit

@@ -8,28 +8,58 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ravine.curvature import GGN, Hessian, Objective, conjugate_gradient
+from ravine.curvature import GGN, Curvature, Hessian, Objective, Solution, conjugate_gradient
+from ravine.curvature.cg import Iterate, LinearMap
 from ravine.curvature.closures import Closure
-from ravine.curvature.kronecker import Kronecker
-from ravine.optim.second_order import preconditioning
 from ravine.curvature.problem import Problem
 from ravine.optim.lean import lean_step
 from ravine.optim.second_order import damping as rule
-from ravine.optim.second_order.base import SecondOrder
+from ravine.optim.second_order import noise, preconditioning
+from ravine.optim.second_order.base import SecondOrder, State
 from ravine.optim.second_order.line_search import Trial, line_search
+
+Source = Closure | Objective
+
+CURVATURES: dict[str, type[Curvature]] = {"ggn": GGN, "hessian": Hessian}
+FIRST_DAMPING = 0.01  # of the curvature along the first gradient
+WARM_START = 0.95
+NOISY = 0.5
 
 
 @dataclass(frozen=True)
 class StepReport:
-    loss: float
-    damping: float
-    rho: float
+    """What one step did."""
+
+    loss: float  # before the step
+    damping: float  # the λ that it used
+    rho: float  # the true gain over the predicted one
     cg_iterations: int
-    stop_reason: str
-    step_length: float
+    stop_reason: str  # why conjugate gradient stopped
+    step_length: float  # from the line search: 1 for the whole step, 0 for none
+    noise: float  # the share of recent gains lost to a change of data: 0 on a full batch
 
 
 class HessianFree(SecondOrder):
+    """Newton-like steps from curvature-vector products alone.
+
+    Each step minimises gᵀd + ½dᵀ(G + λI)d by preconditioned conjugate gradient, takes the iterate
+    with the best true loss, and searches along it. λ follows how well that model predicted.
+
+    Args:
+        curvature: "ggn" for the Gauss-Newton matrix, or "hessian" for the exact Hessian.
+        preconditioner: "kronecker", "diagonal" or None.
+        weight_decay: adds ½·weight_decay·‖θ‖² to the objective. Groups may differ.
+        lr: the share of each step that is taken. Lower it over time on noisy mini-batches.
+        damping: the first λ. By default it is set from the curvature, whatever the loss's scale.
+        structural_damping: μ. Where the closure returns hidden states, ½λμ times the mean
+            square of their change is added to the model.
+        max_cg_iterations: a fixed limit, in place of one that adapts between 1 and 250.
+
+    >>> optimizer = HessianFree(model.parameters())
+    >>> optimizer.step(lambda: (loss_fn(outputs := model(x), y), outputs))
+    >>> optimizer.last_step.damping
+    """
+
     last_step: StepReport | None = None
 
     def __init__(
@@ -41,7 +71,7 @@ class HessianFree(SecondOrder):
         *,
         lr: float = 1.0,
         damping: float | None = None,
-        structural_damping: float = 3.0,
+        structural_damping: float = 100.0,
         max_cg_iterations: int | None = None,
     ) -> None:
         defaults = {
@@ -53,54 +83,149 @@ class HessianFree(SecondOrder):
             "structural_damping": structural_damping,
             "max_cg_iterations": max_cg_iterations,
         }
+        _check(defaults)
         super().__init__(params, defaults)
 
     @lean_step
-    def step(
-        self, closure: Closure | Objective, curvature: Closure | Objective | None = None
-    ) -> Tensor:
+    def step(self, closure: Source | None = None, curvature: Source | None = None) -> Tensor:
+        """Take one step, and return the loss before it.
+
+        `curvature` is a closure or Objective over less data, used only for the products.
+        """
         with self._stepping(closure) as (problem, state):
-            options, params = self._options, problem.params
-            g, loss = problem.gradient, problem.loss
-            if not g.any():
-                return loss
-            sample = problem if curvature is None else Problem(curvature, params)
-            G = (GGN if options["curvature"] == "ggn" else Hessian)(sample, params)
-            if "damping" not in state:
-                unit = g / g.abs().max()
-                state["scale"] = abs(float(unit.dot(G.product(unit)) / unit.dot(unit))) or 1.0
-                state["damping"] = options["damping"] or 0.01 * state["scale"]
-            state["step"] = state.get("step", 0) + 1
-            damping = state["damping"]
-            structural = damping * options["structural_damping"]
-            shift = params.zeros() + damping + (0 if problem.decay is None else problem.decay)
-            inverse = None
-            if options["preconditioner"] and isinstance(G, GGN):
-                preconditioning.refresh(Kronecker, G, shift, structural, state)
-                inverse = Kronecker(state['inverses'], params)
-            solution = conjugate_gradient(
-                lambda v: G.product(v, structural).addcmul_(shift, v),
-                -g,
-                state.get("direction"),
-                precondition=inverse,
-                max_iterations=options["max_cg_iterations"] or (10 if inverse else 250),
-            )
-            state["direction"] = 0.95 * solution.x
-            best, value = solution.iterates[-1], problem.value_at(solution.x)
-            for each in reversed(solution.iterates[:-1]):
-                other = problem.value_at(each.x)
-                if other >= value and value < math.inf:
-                    break
-                best, value = each, other
-            rho = rule.reduction_ratio(problem.value, value, best.value)
-            found = line_search(
-                lambda t: Trial(t, problem.value_at(t * best.x)),
-                Trial(0, problem.value, float(g.dot(best.x))),
-                Trial(1, value),
-            )
-            state["damping"] = rule.bounded(rule.adapted(damping, rho), state["scale"], g)
-            self.last_step = StepReport(
-                float(loss), damping, rho, solution.iterations, solution.reason, found.length
-            )
-            problem.move(found.length * self._rates(params) * best.x)
-            return loss
+            step, report = self._propose(problem, curvature, state)
+            loss = problem.loss
+            problem.move(step)
+        self.last_step = report
+        return loss
+
+    @torch.no_grad()
+    def direction(self, closure: Source, curvature: Source | None = None) -> Tensor:
+        """What `step` would add to the trainable parameters, flat. Nothing is changed."""
+        problem, state = self._begin(closure)
+        try:
+            return self._propose(problem, curvature, state)[0]
+        finally:
+            problem.replay.undo()
+
+    def _propose(
+        self, problem: Problem, curvature: Source | None, state: State
+    ) -> tuple[Tensor, StepReport]:
+        g, before = problem.gradient, problem.value
+        G = self._curvature(problem, curvature)
+        if not g.any():
+            damping = state.get("damping", math.nan)
+            return g, StepReport(float(problem.loss), damping, math.nan, 0, "converged", 0.0, 0.0)
+        if "step" not in state:
+            self._start(G, g, state)
+        state["step"] += 1
+        damping, noisy = state["damping"], noise.observe(state, before)
+
+        solution = self._solve(problem, G, state, noisy)
+        best, after = _backtrack(problem, solution)
+        slope = float(g.dot(best.x))
+        rho, found = _search(problem, best, after, slope)
+        step = found.length * self._rates(problem.params) * best.x
+
+        false_gain = noisy * -best.value
+        adapted = rule.adapted(damping, rho, rule.GROWTH ** (2 if rho > 0.95 else 1))
+        adapted = max(adapted, noise.least_damping(false_gain, problem.origin, best.x))
+        state["damping"] = rule.bounded(adapted, state["scale"], g)
+        useful = best is solution.iterates[-1] and solution.reason == "iteration limit"
+        state["depth"] = self._options["max_cg_iterations"] or noise.adapted_depth(
+            state["depth"], false_gain, before, useful
+        )
+        share = float(g.dot(step)) / (found.length * slope) if found.length * slope else 0.0
+        bend = found.value - before - found.length * slope
+        noise.expect(state, before, before + share * found.length * slope + share**2 * bend)
+        return step, StepReport(
+            float(problem.loss), damping, rho, solution.iterations, solution.reason, found.length,
+            noisy,
+        )  # fmt: skip
+
+    def _curvature(self, problem: Problem, source: Source | None) -> Curvature:
+        sample = problem if source is None else Problem(source, problem.params)
+        try:
+            return CURVATURES[self._options["curvature"]](sample, problem.params)
+        finally:
+            if sample is not problem:
+                sample.replay.undo()
+
+    def _start(self, G: Curvature, g: Tensor, state: State) -> None:
+        unit = g / g.abs().max()
+        state["scale"] = abs(G.quadratic(unit)) / float(unit.dot(unit)) or float(g.norm())
+        state["damping"] = self._options["damping"] or FIRST_DAMPING * state["scale"]
+        state["depth"] = self._options["max_cg_iterations"] or noise.FIRST_DEPTH
+        state["step"] = 0
+
+    def _solve(self, problem: Problem, G: Curvature, state: State, noisy: float) -> Solution:
+        """Minimise the damped quadratic model."""
+        structural = state["damping"] * self._options["structural_damping"]
+        shift = torch.full_like(problem.origin, state["damping"])
+        if problem.decay is not None:
+            shift += problem.decay
+        solution = conjugate_gradient(
+            lambda v: G.product(v, structural).addcmul_(shift, v),
+            -problem.gradient,
+            state.get("direction") if noisy < NOISY else None,
+            precondition=self._preconditioner(G, shift, structural, state),
+            quadratic=lambda v: G.quadratic(v, structural) + float(v.dot(shift * v)),
+            max_iterations=round(state["depth"]),
+        )
+        state["direction"] = WARM_START * solution.x
+        return solution
+
+    def _preconditioner(
+        self, G: Curvature, shift: Tensor, structural: float, state: State
+    ) -> LinearMap | None:
+        kind = preconditioning.PRECONDITIONERS.get(self._options["preconditioner"])
+        if kind is None or not isinstance(G, GGN):
+            return None
+        if preconditioning.is_due(state):
+            preconditioning.refresh(kind, G, shift, structural, state)
+        return kind(state["inverses"], G.params)
+
+
+def _backtrack(problem: Problem, solution: Solution) -> tuple[Iterate, float]:
+    """Walk back through CG's iterates for as long as the true objective improves."""
+    best, value = solution.iterates[-1], problem.value_at(solution.x)
+    for earlier in reversed(solution.iterates[:-1]):
+        if value <= problem.value + earlier.value:  # already better than it could hope to be
+            break
+        other = problem.value_at(earlier.x)
+        if other >= value and value < math.inf:
+            break
+        best, value = earlier, other
+    return best, value
+
+
+def _search(problem: Problem, best: Iterate, after: float, slope: float) -> tuple[float, Trial]:
+    """ρ, and how far to go along the iterate."""
+    before = problem.value
+    rounding = 4 * torch.finfo(problem.loss.dtype).eps * abs(before)
+    if max(-best.value, after - before) <= rounding:  # only the model can tell such gains
+        return 1.0, Trial(1.0, after)
+    found = line_search(
+        lambda length: Trial(length, problem.value_at(length * best.x)),
+        Trial(0.0, before, slope),
+        Trial(1.0, after),
+    )
+    return rule.reduction_ratio(before, after, best.value), found
+
+
+def _check(options: dict) -> None:
+    choices = {
+        "curvature": [*CURVATURES],
+        "preconditioner": [*preconditioning.PRECONDITIONERS, None],
+    }
+    for name, allowed in choices.items():
+        if options[name] not in allowed:
+            raise ValueError(f"{name} must be one of {allowed}, got {options[name]!r}")
+    damping, structural = options["damping"], options["structural_damping"]
+    if damping is not None and not 0 < damping < math.inf:
+        raise ValueError(f"damping must be positive and finite, got {damping}")
+    if not 0 <= structural < math.inf:
+        raise ValueError(f"structural_damping must be finite and not negative, got {structural}")
+    limit = options["max_cg_iterations"]
+    if limit is not None and not (isinstance(limit, int) and limit >= 1):
+        raise ValueError(f"max_cg_iterations must be a whole number of at least 1, got {limit}")

@@ -6,19 +6,23 @@ import torch
 from torch import Tensor
 
 from ravine.curvature.kronecker import Kronecker
-from ravine.curvature.operators import GGN
-from ravine.curvature.preconditioners import Diagonal, Preconditioner
+from ravine.curvature.operators import GGN, GaussNewtonBatch
+from ravine.curvature.preconditioners import Diagonal, Factors, Preconditioner
 from ravine.optim.second_order.base import State
 
 PRECONDITIONERS: dict[str, type[Preconditioner]] = {"kronecker": Kronecker, "diagonal": Diagonal}
 
 MEMORY = 0.7  # the old factors' weight in the running average
-WORK_SHARE = 0.2
+WORK_SHARE = 0.1
 MAX_AGE = 20  # steps
+MAX_DRIFT = 5.0  # of λ, as a factor either way
 
 
 def is_due(state: State) -> bool:
-    return state["step"] >= state.get("refresh_at", 0)
+    if "inverses" not in state:
+        return True
+    drift = state["damping"] / state["inverted_at"]
+    return state["step"] >= state["refresh_at"] or not 1 / MAX_DRIFT < drift < MAX_DRIFT
 
 
 def refresh(
@@ -30,8 +34,9 @@ def refresh(
     generator = torch.Generator(params.device).manual_seed(step)
     rows = []
 
-    def measure(batch):
-        rows.append(max(math.prod(o.shape[:-1]) for o in batch.evaluation.outputs))
+    def measure(batch: GaussNewtonBatch) -> Factors:
+        results = *batch.evaluation.outputs, *batch.hidden
+        rows.append(max(math.prod(each.shape[:-1]) for each in results))
         return kind.measure(batch, generator, structural)
 
     factors = G.average(measure)
@@ -40,8 +45,9 @@ def refresh(
         if key in factors and factors[key].shape == old.shape:
             factors[key] = factors[key].lerp(old, memory)
     state["factors"], state["inverses"] = factors, kind.invert(factors, shift, params)
+    state["inverted_at"] = state["damping"]
 
     # In curvature products. Counted, not timed, so that a run can be repeated.
-    cost = 1 + kind.inversion_cost(factors) / (4 * sum(rows) * params.size)
-    interval = cost / (WORK_SHARE * (state.get("cg_iterations", 0) + 3))
+    cost = 1 + kind.inversion_cost(factors) / (4 * max(sum(rows), 1) * params.size)
+    interval = cost / (WORK_SHARE * (state["depth"] + 1))
     state["refresh_at"] = step + max(1, min(round(interval), step // 4, MAX_AGE))

@@ -1,0 +1,45 @@
+"""What Hessian-free does about data that changes from step to step.
+
+Martens's rules judge a step by the batch that it was fitted to. On fresh mini-batches that looks
+ever better as λ falls and conjugate gradient goes deeper, while the step only learns the batch's
+noise. The loss that the next step starts from shows how much of the gain was real.
+"""
+
+from torch import Tensor
+
+from ravine.optim.second_order.base import State
+
+MEMORY = 0.8  # of the running averages
+OVERFIT = 0.1  # the share of the loss that a step may gain on its own batch alone
+PRIOR = 2.0
+FIRST_DEPTH, MAX_DEPTH, DEPTH_GROWTH = 3.0, 250.0, 1.25
+
+
+def observe(state: State, value: float) -> float:
+    """From this step's first value, the noise: the share of recent gains that did not last."""
+    if "expected" not in state:
+        return 0.0
+    lost = abs(value - state["expected"])
+    state["lost"] = MEMORY * state.get("lost", 0.0) + lost
+    return min(1.0, state["lost"] / state["gained"]) if state["gained"] else float(lost > 0)
+
+
+def expect(state: State, before: float, after: float) -> None:
+    """Note what a step did to the objective on its own data."""
+    state["expected"] = after
+    state["gained"] = MEMORY * state.get("gained", 0.0) + abs(before - after)
+
+
+def least_damping(false_gain: float, origin: Tensor, step: Tensor) -> float:
+    """The λ of a Gaussian prior as wide as the weights are (MacKay 1992).
+
+    That is γ/(N‖θ‖²), where fitting γ parameters to the noise of N examples gains γ/2N.
+    """
+    size = float(origin.norm()) ** 2 + float(step.norm()) ** 2
+    return PRIOR * false_gain / size if size else 0.0
+
+
+def adapted_depth(depth: float, false_gain: float, value: float, useful: bool) -> float:
+    """The limit on CG iterations: it grows while the last ones help and little noise is fitted."""
+    deeper = useful and false_gain <= OVERFIT * abs(value)
+    return min(depth * DEPTH_GROWTH, MAX_DEPTH) if deeper else max(depth / DEPTH_GROWTH, 1.0)
