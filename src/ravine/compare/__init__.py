@@ -1,0 +1,1 @@
+"""Problems, fair races between optimizers, and the report."""
