@@ -1,3 +1,4 @@
+from .classifier import ESNClassifier as ESNClassifier
 from .core import Ensemble as Ensemble
 from .core import Reservoir as Reservoir
 from .generator import ESNGenerator as ESNGenerator

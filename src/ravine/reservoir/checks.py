@@ -81,11 +81,13 @@ def sequence(name: str, values: Any) -> np.ndarray:
 
 
 def is_many(values: Any) -> bool:
-    """Whether these are several sequences. A list of equal rows is one, as in scikit-learn."""
+    """Whether these are several sequences: a list of arrays, or of lists that make no table."""
     if isinstance(values, list | tuple) and values and np.ndim(values[0]) > 0:
-        return np.ndim(values[0]) > 1 or len({np.shape(each) for each in values}) > 1
-    if isinstance(values, np.ndarray) and values.dtype == object and values.ndim == 1:
-        return len(values) > 0 and np.ndim(values[0]) > 0
+        if not isinstance(values[0], list | tuple) or np.ndim(values[0]) > 1:
+            return True
+        return len({np.shape(each) for each in values}) > 1
+    if getattr(values, "dtype", None) == np.dtype(object) and values.ndim == 1:
+        return len(values) > 0 and np.ndim(next(iter(values))) > 0
     return getattr(values, "ndim", 0) == 3
 
 

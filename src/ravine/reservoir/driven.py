@@ -51,7 +51,7 @@ class Driven:
         self.fed_back = self.outputs if reservoir.feedback_scale else 0
         self.network = reservoir.network(len(x.mean), self.fed_back)
         self.rest = self.end = Position(streaming.settled(self.network), np.zeros(self.outputs))
-        self.rows = 0
+        self.rows = 0  # of noise drawn so far
         self.extremes = np.zeros((2, self.outputs))
 
     def to_arrays(self) -> dict[str, np.ndarray]:
@@ -78,10 +78,7 @@ class Driven:
                 before[streaming.steps(pieces) == 0] = start.output
             return np.hstack([x, before, np.ones((len(x), 1)), y])
 
-        def noise(rows: int) -> np.ndarray:
-            return self.reservoir.draw_noise(self.rows, rows)
-
-        lengths, draw = [len(x) for x in xs], noise if self.reservoir.noise else None
+        lengths, draw = [len(x) for x in xs], self._draw_noise if self.reservoir.noise else None
         chunks = streaming.tables(self.network, lengths, columns, lambda _: start.state, draw)
         for pieces, table in chunks:
             self._note(table)
@@ -95,7 +92,6 @@ class Driven:
         y, (low, high) = table[:, -self.outputs :], self.extremes
         self.extremes = np.array([np.minimum(low, y.min(axis=0)), np.maximum(high, y.max(axis=0))])
         self.end = Position(table[-1, : self.network.units].copy(), y[-1].copy())
-        self.rows += len(table)
 
     def close_loop(self, weights: np.ndarray, x: np.ndarray, start: Position) -> np.ndarray:
         """Scaled in and out. Outputs stay in the training range, widened each way by its width.
@@ -118,7 +114,7 @@ class Driven:
         return [self.y.undo(y) for y in ys]
 
     def features(
-        self, xs: list[np.ndarray], starts: list[Position] | None = None
+        self, xs: list[np.ndarray], starts: list[Position] | None = None, noisy: bool = False
     ) -> Iterator[tuple[list[Piece], np.ndarray]]:
         """The rows [h, x, 1] for new inputs, a chunk at a time, by default from rest."""
 
@@ -129,7 +125,12 @@ class Driven:
         def state(sequence: int) -> np.ndarray:
             return (starts[sequence] if starts else self.rest).state
 
-        return streaming.tables(self.network, [len(x) for x in xs], columns, state)
+        noise = self._draw_noise if noisy and self.reservoir.noise else None
+        return streaming.tables(self.network, [len(x) for x in xs], columns, state, noise)
+
+    def _draw_noise(self, rows: int) -> np.ndarray:
+        self.rows += rows
+        return self.reservoir.draw_noise(self.rows - rows, rows)
 
     def position_after(self, history: np.ndarray) -> Position:
         """Where a model whose input is its own last output stands, after this history."""

@@ -67,7 +67,9 @@ class Estimator(BaseEstimator):
 
     def _settings(self) -> dict[str, Any]:
         """The arguments for `Reservoir`, some perhaps still "auto"."""
-        settings = {name: getattr(self, name) for name in RESERVOIR_ARGUMENTS if hasattr(self, name)}
+        settings = {
+            name: getattr(self, name) for name in RESERVOIR_ARGUMENTS if hasattr(self, name)
+        }
         settings["random_state"] = checks.seed(settings["random_state"])
         # Refuse a bad one now: the small reservoirs of a search would not meet them all.
         given = {name: value for name, value in settings.items() if not checks.is_auto(value)}
@@ -85,7 +87,9 @@ class Estimator(BaseEstimator):
             self.__dict__ = before
             raise
 
-    def _sequences(self, name: str, values: Any, many: bool, reset: bool) -> list[np.ndarray]:
+    def _sequences(
+        self, name: str, values: Any, many: bool, reset: bool, named: bool = True
+    ) -> list[np.ndarray]:
         """A list of sequences, checked against the channels, and their names, seen in `fit`."""
         values = list(values) if many else [values]
         xs = checks.sequences(name, values) if many else [checks.sequence(name, values[0])]
@@ -94,7 +98,7 @@ class Estimator(BaseEstimator):
         if not reset and xs[0].shape[1] != (known := self._channels()):
             raise ValueError(f"{name} has {xs[0].shape[1]} channels, and the model has {known}")
         frames = [each for each in values if hasattr(each, "columns")]
-        for index, each in enumerate(frames or xs[:1]):
+        for index, each in enumerate((frames or xs[:1]) if named else []):
             validate_data(self, each, reset=reset and not index, skip_check_array=True)
         return xs
 

@@ -90,7 +90,9 @@ class ESNGenerator(Estimator):
     def fit(self, series: Any, y: None = None) -> Self:
         """Learn from one series, (steps,) or (steps, channels), or from a list of them."""
         if y is not None:
-            raise ValueError("ESNGenerator learns from the series alone; ESNRegressor takes targets")
+            raise ValueError(
+                "ESNGenerator learns from the series alone; ESNRegressor takes targets"
+            )
         given = self._settings() | self._own_settings()
         with self._all_or_nothing():
             raw = list(series) if checks.is_many(series) else series
@@ -128,7 +130,9 @@ class ESNGenerator(Estimator):
         if not checks.is_auto(self.difference) and not isinstance(self.difference, bool | np.bool_):
             raise ValueError(f'difference must be True, False or "auto", not {self.difference!r}')
         ridge = None if checks.is_auto(self.ridge) else checks.number("ridge", self.ridge)
-        washout = None if checks.is_auto(self.washout) else checks.integer("washout", self.washout, 0)
+        washout = (
+            None if checks.is_auto(self.washout) else checks.integer("washout", self.washout, 0)
+        )
         return {"difference": self.difference, "ridge": ridge, "washout": washout}
 
     def _series(self, name: str, values: Any, fewest: int, reset: bool) -> list[np.ndarray]:
@@ -145,7 +149,11 @@ class ESNGenerator(Estimator):
     def _restore(self, reservoir: Reservoir, arrays: Arrays, notes: dict[str, Any]) -> None:
         self._model, self._level = Driven.from_arrays(reservoir, arrays), arrays["level"]
         self._readouts, self._by_history = arrays["readouts"], arrays["by_history"]
-        self._flat, self.difference_, self.ridge_ = notes["flat"], notes["difference"], notes["ridge"]
+        self._flat, self.difference_, self.ridge_ = (
+            notes["flat"],
+            notes["difference"],
+            notes["ridge"],
+        )
 
 
 def _choose(given: dict[str, Any], series: Sequence[np.ndarray]) -> dict[str, Any]:
@@ -160,7 +168,9 @@ def _choose(given: dict[str, Any], series: Sequence[np.ndarray]) -> dict[str, An
     if max(map(len, latest)) >= FEWEST_TO_SEARCH + washout:
         for opening in OPENINGS:
             search.attempt(opening, 0.9)
-        search.attempt({"difference": True}, 0.5)  # a sum of steps can drift, so it must win clearly
+        search.attempt(
+            {"difference": True}, 0.5
+        )  # a sum of steps can drift, so it must win clearly
         for _ in range(2):
             for name, ladder in LADDERS.items():
                 search.climb(name, ladder, 0.85)

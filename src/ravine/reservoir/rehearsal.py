@@ -150,7 +150,9 @@ class Rehearsal:
         rng = np.random.default_rng(0)
         shaken = [each + rng.choice([-step, step], each.shape) for each in clean]
         unit = Scaling(np.zeros(model.outputs), np.ones(model.outputs))
-        runs = [self._tables(Driven(model.reservoir, unit, unit), x, clean) for x in (shaken, clean)]
+        runs = [
+            self._tables(Driven(model.reservoir, unit, unit), x, clean) for x in (shaken, clean)
+        ]
         for moved, still in zip(*runs, strict=True):
             response.add(moved - still)
             rows += len(moved)

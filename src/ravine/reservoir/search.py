@@ -20,7 +20,9 @@ class Search:
     def __init__(
         self, given: Settings, defaults: Settings, channels: int, error: Callable[[Settings], float]
     ) -> None:
-        self.chosen = {name: value for name, value in defaults.items() if checks.is_auto(given[name])}
+        self.chosen = {
+            name: value for name, value in defaults.items() if checks.is_auto(given[name])
+        }
         self._given, self._channels, self._error = given, channels, error
         self._errors: dict[tuple[Any, ...], float] = {}
 
@@ -42,7 +44,9 @@ class Search:
             return False
         start = rung = ladder.index(self.chosen[name])
         for step in 1, -1:
-            while 0 <= rung + step < len(ladder) and self.attempt({name: ladder[rung + step]}, share):
+            while 0 <= rung + step < len(ladder) and self.attempt(
+                {name: ladder[rung + step]}, share
+            ):
                 rung += step
         return rung != start
 
