@@ -21,8 +21,11 @@ class Trial(NamedTuple):
     gradient: Tensor | None = None  # carried along for the caller
 
 
+Line = Callable[[float], Trial]
+
+
 def line_search(
-    evaluate: Callable[[float], Trial],
+    evaluate: Line,
     start: Trial,
     first: Trial,
     *,
@@ -39,7 +42,9 @@ def line_search(
     low, high, trial = start, None, first  # a minimum lies between low and high
     for remaining in reversed(range(max_trials)):
         enough = start.value + SUFFICIENT_DECREASE * trial.length * start.slope
-        if not (trial.value <= enough and trial.value < low.value):
+        lower = trial.value <= enough and trial.value < low.value
+        level = trial.slope is not None and trial.value == low.value  # slopes see past rounding
+        if not (lower or level):
             high = trial
         elif trial.slope is None or abs(trial.slope) <= -flatness * start.slope:
             return trial
@@ -57,7 +62,8 @@ def line_search(
 
 def _exhausted(low: Trial, high: Trial) -> bool:
     """Whether the bracket is too narrow for any value in it to differ."""
-    return high.value == low.value or abs(high.length - low.length) <= 1e-9 * low.length
+    level = high.value == low.value and high.slope is None
+    return level or abs(high.length - low.length) <= 1e-9 * low.length
 
 
 def _between(low: Trial, high: Trial) -> float:
