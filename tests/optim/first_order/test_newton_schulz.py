@@ -57,10 +57,10 @@ def check_blocked_products(count, rows, columns):
     gram = (wide @ wide.mT).bfloat16().double()
     z = (2 * gram @ gram - gram + 3 * torch.eye(min(rows, columns))).bfloat16().double()
 
-    x = blocked.Blocked(stack)
+    x = blocked.Program(stack.shape)
     ours = x.gram()
     x.multiply(x.product(ours, ours, (2, -1, 3)))
-    result = x.result() if rows <= columns else x.result().mT
+    result = x.run(stack) if rows <= columns else x.run(stack).mT
     assert_close(result.double(), (z @ wide).bfloat16().double(), rtol=0, atol=0)
     assert (torch.cat([memory[:100], memory[-100:]]) == 7).all()
 

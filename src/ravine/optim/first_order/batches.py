@@ -40,7 +40,7 @@ class Batch:
         raise NotImplementedError
 
     @staticmethod
-    def counts_with(counter: Any) -> bool:
+    def counts_with(tensor: Any) -> bool:
         raise NotImplementedError
 
     @classmethod
@@ -140,8 +140,8 @@ class DeviceBatch(Batch):
     holds = staticmethod(devices.holds)
 
     @staticmethod
-    def counts_with(counter: Any) -> bool:
-        return type(counter) is Tensor and counter.is_floating_point() and counter.ndim == 0
+    def counts_with(tensor: Any) -> bool:
+        return type(tensor) is Tensor and tensor.is_floating_point() and tensor.ndim == 0
 
     def update(self, recipe: Recipe, group: Group) -> list[Tensor]:
         theta = self.tensors[0]
@@ -173,8 +173,6 @@ class DeviceBatch(Batch):
 
 def _guard(tensors: Sequence[Tensor]) -> TensorGuards:
     """torch's own check, in one call, that tensors keep their classes, types, sizes and strides."""
-    return TensorGuards(
-        *tensors,
-        dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
-        dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],
-    )
+    sizes: list[Any] = [list(tensor.shape) for tensor in tensors]
+    strides: list[Any] = [list(tensor.stride()) for tensor in tensors]
+    return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)

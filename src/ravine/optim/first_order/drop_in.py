@@ -50,7 +50,7 @@ class _DropIn(FirstOrder):
         if any(param.is_cpu or param.grad.is_sparse for param in params):
             group |= {"fused": False, "capturable": False}
         owners = (kind for kind in type(self).__mro__ if kind.__module__.startswith("torch.optim"))
-        stand_in = object.__new__(next(owners))
+        stand_in: Any = object.__new__(next(owners))
         stand_in.__dict__ = self.__dict__ | {"param_groups": [group]}
         inspect.unwrap(type(stand_in).step)(stand_in)
 
@@ -74,7 +74,7 @@ def _with_torch_signature(cls: _Class) -> _Class:
     ours = [inspect.Parameter(name, keyword, default=value) for name, value in added.items()]
     signature = theirs.replace(parameters=[*theirs.parameters.values(), *ours])
     __init__.__signature__ = signature  # type: ignore[attr-defined]
-    cls.__init__ = __init__  # type: ignore[method-assign]
+    cls.__init__ = __init__  # type: ignore[method-assign, assignment]
     return cls
 
 

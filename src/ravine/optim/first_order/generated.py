@@ -78,8 +78,7 @@ def write(recipe: Recipe, columns: Columns) -> tuple[str, list[float]]:
 
 @functools.cache
 def kernel(source: str) -> Any:
-    import triton
-
+    triton = importlib.import_module("triton")  # it comes with torch's CUDA builds
     name = f"<ravine step {hash(source):x}>"
     linecache.cache[name] = (len(source), None, source.splitlines(True), name)  # Triton reads it
     scope = {"tl": triton.language, "__name__": __name__}

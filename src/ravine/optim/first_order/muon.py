@@ -93,7 +93,7 @@ class Muon(FirstOrder):
                     key = (param.shape, param.dtype, param.device, shards.division(param))
                     alike[key].append(param)
             for matrices in alike.values():
-                with torch.no_grad(), torch.autocast(matrices[0].device.type, enabled=False):
+                with torch.no_grad():
                     for stack in _stacks(matrices):
                         self._update_matrices(stack, group)
             if others:
@@ -146,7 +146,8 @@ def _groups(model: nn.Module) -> list[Group]:
     """The hidden matrices, then everything else."""
     outer = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
     spared = {param for module in (*outer, *_output_layers(model)) for param in module.parameters()}
-    hidden, rest = [], []
+    hidden: list[Tensor] = []
+    rest: list[Tensor] = []
     for param in model.parameters():
         (hidden if _is_matrix(param) and param not in spared else rest).append(param)
     groups = [{"params": hidden, "use_muon": True}, {"params": rest, "use_muon": False}]

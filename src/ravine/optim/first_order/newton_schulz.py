@@ -1,6 +1,7 @@
 """Bring the singular values of matrices near 1, with matrix products alone."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,9 +14,15 @@ def orthogonalise(stack: Tensor, coefficients: tuple[float, float, float], steps
 
     The stack may be overwritten.
     """
+    if _suits_blocks(stack):
+        return _program(stack.shape, tuple(coefficients), steps).run(stack)
+    with torch.autocast(stack.device.type, enabled=False):
+        return _iterate(Dense(stack), stack.shape, coefficients, steps).x
+
+
+def _iterate(x: Any, shape: torch.Size, coefficients: tuple[float, ...], steps: int) -> Any:
     a, b, c = coefficients
-    x = blocked.Blocked(stack) if _suits_blocks(stack) else Dense(stack)
-    oblong = max(stack.shape[1:]) > 1.5 * min(stack.shape[1:])
+    oblong = max(shape[1:]) > 1.5 * min(shape[1:])
     while steps > 0:
         gram = x.gram()
         z, steps = x.product(gram, gram, (c, b, a)), steps - 1
@@ -25,7 +32,12 @@ def orthogonalise(stack: Tensor, coefficients: tuple[float, float, float], steps
             gram = x.product(x.product(z, gram), z)
             z, steps = x.product(x.product(gram, gram, (c, b, a)), z), steps - 1
         x.multiply(z)
-    return x.result()
+    return x
+
+
+@functools.lru_cache(maxsize=256)
+def _program(shape: torch.Size, coefficients: tuple[float, ...], steps: int) -> blocked.Program:
+    return _iterate(blocked.Program(shape), shape, coefficients, steps)
 
 
 class Dense:
@@ -47,9 +59,6 @@ class Dense:
 
     def multiply(self, z: Tensor) -> None:
         self.x = self.x.bmm(z) if self.tall else z.bmm(self.x)
-
-    def result(self) -> Tensor:
-        return self.x
 
 
 def working_type(matrix: Tensor) -> torch.dtype:

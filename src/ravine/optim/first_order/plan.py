@@ -17,7 +17,7 @@ class Plan:
 
     def __init__(self, params: Sequence[Tensor], states: States, keys: Sequence[str]) -> None:
         self.params, self.keys = list(params), tuple(keys)
-        alike = defaultdict(list)
+        alike: dict[Any, list[Tensor]] = defaultdict(list)
         for param in params:
             alike[_batch_key(param, states, keys)].append(param)
         self.rest: list[Tensor] = alike.pop(None, [])

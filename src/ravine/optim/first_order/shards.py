@@ -44,7 +44,10 @@ def on_whole(function: Callable[[Tensor], Tensor], parts: Tensor, param: Any) ->
     from torch.distributed.tensor import DTensor, Shard
 
     mesh, shape = param.device_mesh, (len(parts), *param.shape)
-    layout = {"shape": shape, "stride": parts.new_empty(shape, device="meta").stride()}
+    layout: dict[str, Any] = {
+        "shape": shape,
+        "stride": parts.new_empty(shape, device="meta").stride(),
+    }
     by_part = [_one_axis_on(placement) for placement in param.placements]
     by_tensor = [each if each.is_replicate() else Shard(0) for each in by_part]
     mine = DTensor.from_local(parts, mesh, by_part, **layout).redistribute(mesh, by_tensor)
