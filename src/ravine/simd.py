@@ -14,6 +14,8 @@ from numba.core import cgutils, codegen, config
 FEATURES = (config.CPU_FEATURES or codegen.get_host_cpu_features()).split(",")
 VECTOR_BYTES = 64 if "+avx512f" in FEATURES else 32 if "+avx" in FEATURES else 16
 REGISTERS = 32 if "+avx512f" in FEATURES or "+neon" in FEATURES else 16
+# Intel's processors have the instruction too, but it is no faster there than float32's.
+FAST_BFLOAT16 = "+avx512bf16" in FEATURES and "+sse4a" in FEATURES
 
 Value = Any  # an llvmlite value
 
@@ -83,6 +85,16 @@ class Vectors:
 
     def mul(self, a: Value, b: Value) -> Value:
         return self.builder.fmul(a, b, flags=["contract"])
+
+    def dot(self, total: Value, a: Value, b: Value) -> Value:
+        """total + a·b in each lane, where a lane holds two bfloat16. Needs `FAST_BFLOAT16`."""
+        words = ir.VectorType(ir.IntType(32), self.lanes)
+        signature = ir.FunctionType(self.type, [self.type, words, words])
+        name = "llvm.x86.avx512bf16.dpbf16ps.512"
+        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
+        return self.builder.call(
+            function, [total, *(self.builder.bitcast(x, words) for x in (a, b))]
+        )
 
     def relu(self, x: Value) -> Value:
         return self._bound(x, "<", 0.0)

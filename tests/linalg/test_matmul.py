@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from ravine import linalg
+from ravine import linalg, simd
 from ravine.linalg import product
 
 
@@ -59,3 +59,18 @@ def test_a_buffer_is_used_again_only_once_every_view_is_gone():
     assert (view == 1).all()
     del view
     assert linalg.empty((1234, 1000), like).data_ptr() == address != other.data_ptr()
+
+
+@pytest.mark.skipif(not simd.FAST_BFLOAT16, reason="the processor has no fast bfloat16")
+@pytest.mark.parametrize("shape", [(130, 1100, 70), (20, 5000, 50), (50, 300, 500)])
+@pytest.mark.parametrize("transposed", ["", "a", "b"])
+def test_medium_precision_multiplies_bfloat16_factors(shape, transposed):
+    m, k, n = shape
+    a = torch.randn(k, m).t() if transposed == "a" else torch.randn(m, k)
+    b = torch.randn(n, k).t() if transposed == "b" else torch.randn(k, n)
+    a, b = (x.bfloat16().double().mul(1 + 1e-3).float() for x in (a, b))  # away from ties
+    a[0, 0] = torch.tensor(0x7FFFFFFF, dtype=torch.int32).view(torch.float32)
+    expected = (a.bfloat16().double() @ b.bfloat16().double()).float()
+    with linalg.medium_precision():
+        found = linalg.matmul(a, b)
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-3, equal_nan=True)

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from ravine import nn
+from ravine import linalg, nn
 
 
 def by_equations(layer, x, h, c):
@@ -161,3 +161,18 @@ def test_echo_state_refuses_what_it_cannot_do():
         nn.echo_state_(torch.nn.Linear(2, 2))
     with pytest.raises(ValueError, match="connections"):
         nn.echo_state_(torch.nn.RNN(2, 2), connections=0)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.MLSTM])
+def test_medium_precision_stays_near_float32(kind):
+    torch.manual_seed(0)
+    layer, x = kind(7, 50), torch.randn(6, 19, 7)
+
+    def results():
+        states, _ = layer(x)
+        return states, *torch.autograd.grad(states.square().sum(), list(layer.parameters()))
+
+    with linalg.medium_precision():
+        rounded = results()
+    for found, expected in zip(rounded, results(), strict=True):
+        assert (found - expected).norm() < 0.01 * expected.norm()

@@ -1,7 +1,7 @@
 """The inner matrix product: C = base + A·B, one tile of registers at a time.
 
 B is first packed into panels as wide as a tile. Everything is addressed in bytes, and `zero` is
-there only to give the float type.
+there only to give the float type. An integer `zero` stands for the bfloat16 of `pairs`.
 """
 
 from collections.abc import Sequence
@@ -108,6 +108,9 @@ def _tile(_: Any, zero: Any, result: Any, factors: Any, shape: Any) -> Any:
         v = Vectors(builder, zero.bitwidth // 8)
         result, factors, shape = (cgutils.unpack_tuple(builder, each) for each in arguments[1:])
         rows, _, columns = shape
+        paired = isinstance(zero, types.Integer)
+        if paired and not simd.FAST_BFLOAT16:  # kernels name pairs everywhere, but use them there
+            return
         for fewest, height in (0, 1), (1, TILE_ROWS // 2), (TILE_ROWS // 2, TILE_ROWS):
             for vectors in range(1, TILE_VECTORS + 1):
                 fits = builder.and_(
@@ -115,7 +118,7 @@ def _tile(_: Any, zero: Any, result: Any, factors: Any, shape: Any) -> Any:
                     _within(builder, columns, (vectors - 1) * v.lanes, vectors * v.lanes),
                 )
                 with builder.if_then(fits):
-                    sums = _sum_products(v, height, vectors, factors, shape)
+                    sums = _sum_products(v, (height, vectors), factors, shape, paired)
                     _store_tile(v, sums, result, shape)
 
     return types.void(zero, result, factors, shape), generate
@@ -136,9 +139,14 @@ def _rows(v: Vectors, address: Value, stride: Value, height: int, count: Value) 
 
 
 def _sum_products(
-    v: Vectors, height: int, vectors: int, factors: Sequence[Value], shape: Sequence[Value]
+    v: Vectors,
+    tile: tuple[int, int],
+    factors: Sequence[Value],
+    shape: Sequence[Value],
+    paired: bool,
 ) -> list[list[Value]]:
-    builder = v.builder
+    builder, (height, vectors) = v.builder, tile
+    add_product = v.dot if paired else lambda total, a, b: v.add(total, v.mul(a, b))
     (a, a_row, a_column, panel), (count, depth, _) = factors, shape
     a_rows = _rows(v, a, a_row, height, count)
     sums = [[cgutils.alloca_once_value(builder, v.zero()) for _ in range(vectors)] for _ in a_rows]
@@ -148,7 +156,7 @@ def _sum_products(
         for row, totals in zip(a_rows, sums, strict=True):
             a_value = v.broadcast(v.at(row, loop.index, a_column))
             for b_value, total in zip(b, totals, strict=True):
-                builder.store(v.add(builder.load(total), v.mul(a_value, b_value)), total)
+                builder.store(add_product(builder.load(total), a_value, b_value), total)
     return [[builder.load(total) for total in totals] for totals in sums]
 
 

@@ -21,21 +21,22 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from ravine import jit, linalg, simd
-from ravine.linalg import tiles
+from ravine.linalg import pairs, tiles
 from ravine.linalg.memory import ZEROS
-from ravine.linalg.tiles import TILE_ROWS, floats, multiply, pack, size_of
+from ravine.linalg.pairs import multiply_as, narrow, pack_as
+from ravine.linalg.tiles import TILE_ROWS, floats, size_of
 from ravine.nn.formula import Formula
 from ravine.nn.schedule import Apply, Multiply, Schedule
 from ravine.simd import Value, Vectors, integer
 
 # A row of the table: the operation, its width, a product's depth and matrix, then for each tape
 # its address, time stride and example stride. Any other operation is a formula's address.
-_PRODUCT, _LOOKUP = 0, 1
+_PRODUCT, _PAIRED, _LOOKUP = 0, 1, 2
 _TAPES = 4
 _MOST_EXAMPLES = 64  # for one thread at a time
 _FEWEST_ROWS = 8  # in all: with fewer, packing the matrices costs more than it saves
 
-_kernel = functools.partial(jit.kernel, uses=[tiles, simd])
+_kernel = functools.partial(jit.kernel, uses=[pairs, tiles, simd])
 
 
 def suits(weight: Tensor, x: Tensor) -> bool:
@@ -48,12 +49,12 @@ class Program:
 
     def __init__(self, schedule: Schedule, like: Tensor, batch: int) -> None:
         self._zero, self._batch = ZEROS[like.dtype], batch
-        matrices: list[Tensor] = []
-        self._alive = schedule, matrices  # what the table points to
+        buffers: list[Tensor] = []
+        self._alive = schedule, buffers  # what the table points to
         rows = [
             _apply_row(op, self._zero)
             if isinstance(op, Apply)
-            else _multiply_row(op, self._zero, matrices)
+            else _multiply_row(op, self._zero, buffers)
             for op in schedule
         ]
         width = max(map(len, rows))
@@ -75,17 +76,22 @@ def _apply_row(op: Apply, zero: Any) -> list[int]:
     return header + _describe(*op.inputs, *op.outputs)
 
 
-def _multiply_row(op: Multiply, zero: Any, matrices: list[Tensor]) -> list[int]:
+def _multiply_row(op: Multiply, zero: Any, buffers: list[Tensor]) -> list[int]:
     depth, width = op.matrix.shape
-    size = zero.itemsize
+    size, tapes = zero.itemsize, [op.out, op.base, op.inputs]
     if op.inputs.dim() == 2:
         kind, matrix = _LOOKUP, op.matrix.contiguous()
     else:
-        kind, matrix = _PRODUCT, linalg.empty((tiles.packed_bytes(depth, width * size) // size,), op.out)
+        paired = pairs.allowed(op.matrix, depth)
+        kind = _PAIRED if paired else _PRODUCT
+        matrix = linalg.empty((tiles.packed_bytes(depth, width * size) // size,), op.out)
         row, column = op.matrix.stride()
-        pack(zero, matrix.data_ptr(), op.matrix.data_ptr(), row * size, column * size, depth, width)
-    matrices.append(matrix)
-    return [kind, width, depth, matrix.data_ptr(), *_describe(op.out, op.base, op.inputs)]
+        source = op.matrix.data_ptr(), row * size, column * size
+        pack_as(zero, paired, matrix.data_ptr(), source, depth, width)
+        if paired:  # room for the rounded inputs
+            tapes.append(op.out.new_empty(op.out.shape[1], depth // 2).expand(2, -1, -1))
+    buffers += [matrix, *tapes]
+    return [kind, width, depth, matrix.data_ptr(), *_describe(*tapes)]
 
 
 def _describe(*tapes: Tensor) -> list[int]:
@@ -102,7 +108,7 @@ def _run_shares(zero: Any, table: np.ndarray, span: Any, batch: int, share: int)
         _run_examples(zero, table, span, first, min(share, batch - first))
 
 
-_run = jit.Threaded(_run_shares, uses=[tiles, simd])
+_run = jit.Threaded(_run_shares, uses=[pairs, tiles, simd])
 
 
 @_kernel
@@ -119,11 +125,13 @@ def _run_examples(zero: Any, table: np.ndarray, span: Any, first: int, count: in
                 _rows(op, 1, t, first),
                 _rows(op, 2, t, first),
             )
-            if op[0] == _PRODUCT:
-                a = inputs[0], inputs[1], size_of(zero)
-                multiply(zero, out, base, a, op[3], (count, op[2], op[1]))
-            else:
+            if op[0] == _LOOKUP:
                 _look_up(zero, out, base, inputs, op[3], count, op[1])
+                continue
+            a = inputs[0], inputs[1], size_of(zero)
+            if op[0] == _PAIRED:
+                a = narrow(_rows(op, 3, t, first)[0], a[0], a[1], count, op[2])
+            multiply_as(zero, op[0] == _PAIRED, out, base, a, op[3], (count, op[2], op[1]))
     _swap_float_mode(mode)
 
 
