@@ -14,6 +14,7 @@ from ravine.reservoir.streaming import Piece, Scaling
 
 SETTLING_WINDOW = 128  # steps in which a state may still show where it was started
 FIRST_STEPS = 8
+WIDE, NARROW = 1.0, 0.05  # how far fed-back outputs may leave the training range, in its widths
 
 
 class Position(NamedTuple):
@@ -93,12 +94,20 @@ class Driven:
         self.extremes = np.array([np.minimum(low, y.min(axis=0)), np.maximum(high, y.max(axis=0))])
         self.end = Position(table[-1, : self.network.units].copy(), y[-1].copy())
 
-    def close_loop(self, weights: np.ndarray, x: np.ndarray, start: Position) -> np.ndarray:
-        """Scaled in and out. Outputs stay in the training range, widened each way by its width.
+    def follow(self, weights: np.ndarray, x: np.ndarray, start: Position) -> np.ndarray:
+        """`close_loop`, again within the training range if it ran away: it would never return."""
+        y = self.close_loop(weights, x, start)
+        ran_away = (y[..., None, :] == self._limits(WIDE)).any()
+        return self.close_loop(weights, x, start, NARROW) if ran_away else y
 
-        `start` may hold many positions, and then the result has a path for each.
-        """
-        limits = self.extremes + np.ptp(self.extremes, axis=0) * [[-1], [1]]
+    def _limits(self, margin: float) -> np.ndarray:
+        return self.extremes + margin * np.ptp(self.extremes, axis=0) * [[-1], [1]]
+
+    def close_loop(
+        self, weights: np.ndarray, x: np.ndarray, start: Position, margin: float = WIDE
+    ) -> np.ndarray:
+        """Scaled in and out. `start` may hold many positions, which each get a path."""
+        limits = self._limits(margin)
         state = np.array(start.state, self.network.dtype, order="C", ndmin=3)
         (paths,) = self.network.close_loop(weights.T[None], limits, x, state, start.output)
         return paths if start.state.ndim > 1 else paths[0]
@@ -108,7 +117,7 @@ class Driven:
     ) -> list[np.ndarray]:
         if self.fed_back:
             pairs = zip(xs, starts, strict=True)
-            ys = [self.close_loop(solution.weights, self.x.apply(x), start) for x, start in pairs]
+            ys = [self.follow(solution.weights, self.x.apply(x), start) for x, start in pairs]
         else:
             ys = self._open_loop(solution, xs, starts)
         return [self.y.undo(y) for y in ys]

@@ -120,7 +120,7 @@ class Learner:
     def _closed_error(self, weights: np.ndarray) -> float:
         model, longest = self.model, int(np.argmax([len(x) for x in self.xs]))
         x, y = model.x.apply(self.xs[longest]), model.y.apply(self.ys[longest])
-        errors = (model.close_loop(weights, x, model.rest) - y)[len(x) // 8 :]
+        errors = (model.follow(weights, x, model.rest) - y)[len(x) // 8 :]
         return float(np.square(errors).sum(axis=1).mean())
 
     def to_stored(self, resumable: bool) -> tuple[dict[str, Any], dict[str, Any]]:

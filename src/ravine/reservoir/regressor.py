@@ -43,7 +43,7 @@ class ESNRegressor(RegressorMixin, Estimator):
         topology: Any = "diagonals",
         input_scale: Any = "auto",
         input_connectivity: float = 1.0,
-        bias: float = 0.5,
+        bias: Any = "auto",
         feedback_scale: Any = "auto",
         noise: float = 0.0,
         dtype: Any = "float32",
