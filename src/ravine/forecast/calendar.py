@@ -27,6 +27,7 @@ class Calendar:
     cycle: int = 1
     open: tuple[int, ...] = (0,)
     day: int = 1  # of the month; 31 is its last
+    clock: int = 0  # the time of day, where the unit is months
     zone: str | None = None
 
     def times(self, positions: np.ndarray) -> np.ndarray | pd.DatetimeIndex:
@@ -37,7 +38,7 @@ class Calendar:
         if self.unit == "month":
             months = counts.astype("M8[M]")
             counts = np.minimum(months + np.timedelta64(self.day - 1, "D"), (months + 1) - _ONE_DAY)
-        dates = counts.astype("M8[us]")
+        dates = counts.astype("M8[us]") + np.timedelta64(self.clock, "us")
         if self.zone is None:
             return dates
         if self._is_elapsed:
@@ -142,9 +143,8 @@ def _dated(times: np.ndarray | pd.DatetimeIndex) -> Calendar:
         at_end = (_months(clock + 4 * DAY) > months).all() and np.ptp(days) + days[0] > 30
         if at_end or np.ptp(days) <= 7 or (gaps % WEEK).any():
             day = 31 if at_end else int(np.bincount(days).argmax())
-            return Calendar(
-                "month", int(months[-1]), _usual_gap(np.diff(months)), day=day, zone=zone
-            )
+            step, time = _usual_gap(np.diff(months)), int((clock % DAY).min())
+            return Calendar("month", int(months[-1]), step, day=day, clock=time, zone=zone)
     elapsed = _microseconds(times, elapsed=True) if np.median(gaps) < DAY else clock
     step = _usual_gap(np.diff(elapsed))
     if not (np.diff(elapsed) % step).any():
@@ -161,24 +161,15 @@ def _usual_gap(gaps: np.ndarray) -> int:
     if np.count_nonzero(gaps == divisor) >= len(gaps) / 10:
         return divisor
     sizes, counts = np.unique(gaps, return_counts=True)
-    return (
-        divisor
-        if divisor == DAY and sizes[counts.argmax()] < 5 * DAY
-        else int(sizes[counts.argmax()])
-    )
+    commonest = int(sizes[counts.argmax()])
+    return DAY if divisor == DAY and commonest < 5 * DAY else commonest
 
 
 def _through_jitter(counts: np.ndarray, zone: str | None) -> Calendar:
     """A logger that runs a little late, or a weekly figure moved by a holiday."""
     gap = float(np.quantile(np.diff(counts), 0.5, method="lower"))
-    unit = next(
-        (
-            u
-            for u in (DAY, HOUR, MINUTE, SECOND)
-            if abs(gap / u - max(1, round(gap / u))) < 0.05 * gap / u
-        ),
-        1,
-    )
+    units = (DAY, HOUR, MINUTE, SECOND)
+    unit = next((u for u in units if abs(gap - u * max(1, round(gap / u))) < 0.05 * gap), 1)
     step = round(gap / unit) * unit
     offsets = (counts - counts[-1] + step // 2) % step - step // 2
     origin = int(counts[-1] + np.quantile(offsets, 0.5, method="lower"))

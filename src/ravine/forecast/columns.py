@@ -67,6 +67,7 @@ def expose_index(frame: pd.DataFrame) -> pd.DataFrame:
         frame = frame.drop(columns=index.name, errors="ignore").set_axis(index.rename(None))
     dated = isinstance(index, pd.DatetimeIndex | pd.PeriodIndex) or holds_dates(index.to_series())
     stepped = is_numeric_dtype(index) and index.is_unique and not frame.columns.isin(NAMES).any()
+    stepped = stepped and _times_across(frame) is None
     if "ds" not in frame and (dated or (stepped and find_times(frame) is None)):
         return frame.assign(ds=index).reset_index(drop=True)
     return frame
@@ -74,27 +75,34 @@ def expose_index(frame: pd.DataFrame) -> pd.DataFrame:
 
 def _unstack_calendar(frame: pd.DataFrame) -> pd.DataFrame:
     """A table with months, quarters, years or dates across the top, as a long one."""
-    headings = [str(name).strip() for name in frame.columns]
-    months = [_month_of(heading) for heading in headings]
+    months = [_month_of(str(name).strip()) for name in frame]
     others = frame.loc[:, [month is None for month in months]]
     if len(set(months) - {None}) in (4, 12) and (year := _year_column(others)) is not None:
         across = {name: month for name, month in zip(frame, months, strict=True) if month}
         keys = [name for name, cells in others.items() if not is_numeric_dtype(cells)]
         long = _melt(frame, across, [year, *keys], "month")
         return long.rename(columns={year: "year"})
-    years = [bool(re.fullmatch(r"(1[7-9]|20)\d\d", heading)) for heading in headings]
-    dated = years if sum(years) > 2 else [holds_dates([heading]) for heading in headings]
-    if sum(dated) < 3 or "ds" in frame:
+    if "ds" in frame or (times := _times_across(frame)) is None:
         return frame
-    names = frame.columns[dated]
-    times = names.astype(int) if dated is years else parse_dates(names.astype(str))
-    keys = [name for name in frame.columns.drop(names) if frame[name].notna().all()]
+    keys = [name for name in frame.columns.drop(list(times)) if frame[name].notna().all()]
     unique = [name for name in keys if frame[name].is_unique]
     series = frame[unique[:1] or keys].astype(str).agg("/".join, axis=1) if keys else frame.index
-    long = _melt(
-        frame.assign(unique_id=series), dict(zip(names, times, strict=True)), ["unique_id"], "ds"
-    )
-    return long.dropna(subset="y")
+    return _melt(frame.assign(unique_id=series), times, ["unique_id"], "ds").dropna(subset="y")
+
+
+def _times_across(frame: pd.DataFrame) -> dict[Hashable, Any] | None:
+    """The year or date that each heading spells, if three or more do."""
+    years = [name for name in frame if re.fullmatch(r"(1[7-9]|20)\d\d", str(name).strip())]
+    dates = [name for name in frame if holds_dates([name])]
+    if len(years) > 2 and not any(_is_count(name) for name in frame):
+        return {name: int(name) for name in years}
+    times = parse_dates(list(map(str, dates))) if len(dates) > 2 else None
+    return None if times is None else dict(zip(dates, times, strict=True))
+
+
+def _is_count(name: Hashable) -> bool:
+    """Among columns numbered 0 to 3000, those from 1700 on are no years."""
+    return str(name).strip().isdecimal() and int(str(name)) < 1000
 
 
 def _month_of(heading: str) -> int | None:
@@ -131,9 +139,8 @@ def _find_keys(frame: pd.DataFrame, times: pd.Index | None) -> list[Hashable]:
     ]
 
     def repeats(names: list[Hashable]) -> int:
-        return int(
-            pd.MultiIndex.from_arrays([times, *(frame[n] for n in names)]).duplicated().sum()
-        )
+        rows = pd.MultiIndex.from_arrays([times, *(frame[name] for name in names)])
+        return int(rows.duplicated().sum())
 
     left = repeats(keys) if labels else 0
     for name in labels:

@@ -18,7 +18,7 @@ from ravine.forecast.prepare import Prepared
 from ravine.reservoir import Ensemble, Reservoir, kernels, lanes
 
 NEAR_LAGS = 26
-STATE_SCALE = 0.5  # beside lags of unit size, so the ridge holds the states back more
+DRIFT_SCALE = 3.0  # the constant column, beside lags of unit size: the ridge holds it back less
 RIDGE = 3.0  # times the noise variance: a prior on the readout, which vanishes for clean data
 SHORT_RIDGE = 1000.0  # divided by the length, and added
 HUBER = 2.0  # in mean absolute residuals
@@ -32,10 +32,10 @@ def draw_reservoirs(count: int, units: int, seed: int) -> tuple[Reservoir, ...]:
     reservoirs = tuple(
         Reservoir(
             units,
-            spectral_radius=0.95,
+            spectral_radius=0.8,
             leak_rate=np.geomspace(0.2, 1, units),
-            input_scale=0.5,
-            bias=0.3,
+            input_scale=1.0,
+            bias=1.0,
             random_state=int(member),
         )
         for member in np.random.SeedSequence(seed).generate_state(count)
@@ -85,16 +85,18 @@ class Echoes:
         states = self._states[:, times - 1]
         centre = states.mean(1, keepdims=True, dtype=float)
         design = np.empty((members, len(times), units + len(sizes) + 1))
-        design[..., :units] = STATE_SCALE * (states - centre)
+        design[..., :units] = states - centre
         design[..., units:-1] = lagged / sizes
-        design[..., -1] = 3.0  # a wide prior on the drift
+        design[..., -1] = DRIFT_SCALE
         recency = OLDEST_WEIGHT ** ((length - times) / max(length, 500))
         ridge = RIDGE + SHORT_RIDGE / length
         readouts, self.parameters = _robust_ridge(design, steps[times], recency, ridge)
 
         # Fold the scalings and the mean over members into weights on raw states and values.
-        self._on_states = STATE_SCALE / members * readouts[:, :units]
-        self._constant = 3.0 * readouts[:, -1].mean() - (centre[:, 0] * self._on_states).sum()
+        self._on_states = readouts[:, :units] / members
+        self._constant = (
+            DRIFT_SCALE * readouts[:, -1].mean() - (centre[:, 0] * self._on_states).sum()
+        )
         self._on_lags = readouts[:, units:-1].mean(0) / sizes
         self._on_lags[0] -= self._on_lags[1:].sum()
 

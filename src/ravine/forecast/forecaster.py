@@ -32,7 +32,8 @@ class Forecaster:
         units: The size of each reservoir.
         ensemble_size: How many reservoirs there are.
         random_state: The seed that they are drawn from.
-        n_jobs: Processes for a panel; -1 is one a core. By default, as many as pay.
+        n_jobs: Processes for a panel; -1 is one a core. By default, what
+            `joblib.parallel_config` sets, or else all the cores if the work is long enough to pay.
         progress: Show a progress bar. By default, for long work on a terminal.
 
     What was filled or skipped is logged as a warning, and kept in `notes_`.
@@ -101,11 +102,10 @@ class Forecaster:
         times = [each.times(len(each.y), horizon) for each in series]
         plain = isinstance(times[0], np.ndarray)
         names = ["forecast", *(f"{side}-{level:g}" for level in levels for side in ("lo", "hi"))]
+        ids = pd.Index([each.name for each in series], tupleize_cols=False)
         return pd.DataFrame(
             {
-                "unique_id": pd.Index([s.name for s in series], tupleize_cols=False).repeat(
-                    horizon
-                ),
+                "unique_id": ids.repeat(horizon),
                 "ds": np.concatenate(times) if plain else pd.Index(times[0]).append(times[1:]),
                 **dict(zip(names, values, strict=True)),
             }
@@ -207,7 +207,7 @@ class Forecaster:
 
     def _predict(self, jobs: Sequence[tuple[Any, ...]], levels: list[float]) -> list[np.ndarray]:
         function = functools.partial(predict, levels=levels, ensembles=_ensembles(self._reservoirs))
-        seconds = sum(1e-3 + 6e-6 * min(len(y), WINDOW) + 4e-5 * steps for y, _, steps, _ in jobs)
+        seconds = sum(1.5e-3 + 7e-6 * min(len(y), WINDOW) + 2e-6 * steps for y, _, steps, _ in jobs)
         return run_all(function, jobs, seconds, self.n_jobs, self.progress)
 
 

@@ -6,7 +6,8 @@ import numpy as np
 from scipy.special import stdtrit
 
 TAILS = 5  # degrees of freedom of Student's t: real errors have heavier tails than the normal
-FITTING = 0.55  # the widening for each parameter a value
+WIDENING = 1.04
+FITTING = 0.55  # further widening for each parameter a value
 FIRST_STEP = 0.15  # and for the very step that the members were fitted to predict
 DRIFTING = 17.0  # and for a trend carried as far as the series is long
 WALK, WALK_WEIGHT = 0.5, 20  # a random walk's error grows as the root of the step
@@ -25,7 +26,7 @@ def error_scale(trial: np.ndarray, horizon: int, parameters: float, count: int) 
     growth = min(np.log(trial[-1] / trial[0]) / np.log(steps), 1) if steps > 1 else WALK
     growth = (count * growth + WALK_WEIGHT * WALK) / (count + WALK_WEIGHT)
     curve = trial[np.minimum(ahead, steps) - 1] * np.maximum(1, ahead / steps) ** growth
-    optimism = (1 + FITTING * min(parameters / count, 1)) * (1 + FIRST_STEP / ahead)
+    optimism = WIDENING * (1 + FITTING * min(parameters / count, 1)) * (1 + FIRST_STEP / ahead)
     return curve * optimism * np.sqrt(1 + DRIFTING * growth * np.minimum(ahead / count, 1))
 
 

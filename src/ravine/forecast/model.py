@@ -10,7 +10,8 @@ from ravine.forecast.prepare import Prepared
 from ravine.forecast.smoothing import Smoothers
 from ravine.reservoir import Ensemble
 
-SHORTEST_SMOOTHED, SHORTEST_ECHOED = 4, 16
+SHORTEST_SMOOTHED = 4
+SHORTEST_ECHOED = (64, 16)  # for each ensemble; below that it costs time and adds nothing
 WINDOW = 5000  # older values are left out, unless they are within eight of the longest season
 ORIGINS = 32
 SHARPNESS = 4.0  # a member's weight falls as this power of its error
@@ -53,8 +54,9 @@ def _blend(
     n, count = len(x), int(seen.sum())
     main = seasons[0] if seasons and n >= 2 * seasons[0] else 1
     members: list[Smoothers | Echoes] = [Smoothers(x, seen, main)]
-    if count >= SHORTEST_ECHOED:
-        members += [Echoes(e, prepared, seasons, whole=bool(i)) for i, e in enumerate(ensembles)]
+    for ensemble, whole, shortest in zip(ensembles, (False, True), SHORTEST_ECHOED, strict=True):
+        if count >= shortest:
+            members.append(Echoes(ensemble, prepared, seasons, whole=whole))
 
     # The trials do not depend on the horizon, so a longer forecast begins with the shorter one.
     steps = min(n // 3, max(2 * main, 12, n // 30), 200)
@@ -68,9 +70,10 @@ def _blend(
     futures = paths[:, -1, :horizon]
     if horizon > steps:
         futures = np.array([member.paths(origins[-1:], horizon)[0] for member in members])
-    trial = _mean_absolute((weights[:, None, None] * errors).sum(0))
-    spent = weights @ parameters + prepared.parameters
-    return weights @ futures, intervals.error_scale(trial, horizon, spent, count)
+    trial = _mean_absolute((weights[:, None] * errors).sum(0))
+    spent = weights[:, -1] @ parameters + prepared.parameters
+    path = (weights.take(np.arange(horizon), 1, mode="clip") * futures).sum(0)
+    return path, intervals.error_scale(trial, horizon, spent, count)
 
 
 def _choose_origins(seen: np.ndarray) -> np.ndarray:
@@ -90,7 +93,9 @@ def _mean_absolute(errors: np.ndarray) -> np.ndarray:
 
 
 def _weigh(errors: np.ndarray, complexity: np.ndarray, count: int) -> np.ndarray:
-    scores = -SHARPNESS * (np.log(errors).mean(1) + OPTIMISM * complexity)
+    """Each member's share at each step, from its errors up to that step."""
+    so_far = np.log(errors).cumsum(1) / np.arange(1, errors.shape[1] + 1)
+    scores = -SHARPNESS * (so_far + OPTIMISM * complexity[:, None])
     scores[0] += HEAD_START * np.log(EVEN_LENGTH / min(count, 1000))
-    weights = np.exp(scores - scores.max())
-    return weights / weights.sum()
+    weights = np.exp(scores - scores.max(0))
+    return weights / weights.sum(0)

@@ -54,19 +54,20 @@ def seasonal_profile(x: np.ndarray, period: int) -> tuple[np.ndarray, float]:
     table[present] = x - moving_average(x, period)
     mean = table.sum(0) / present.sum(0)
     residuals = (table - mean) * present
-    limit = OUTLIER * np.median(np.abs(residuals[present]))
-    residuals = residuals.clip(-limit, limit)
+    limit = OUTLIER * np.partition(np.abs(residuals[present]), len(x) // 2)[len(x) // 2]
+    residuals = np.minimum(np.maximum(residuals, -limit), limit)
     memory = max(0.8, 1 - 1 / (CYCLES_REMEMBERED * cycles))
     weights = present * memory ** np.arange(cycles)[::-1, None]
     weights /= weights.sum(0)
 
-    harmonics = np.fft.rfft(mean + (weights * residuals).sum(0))[1:]
-    noise = (np.abs(np.fft.rfft(residuals)[:, 1:]) ** 2).sum(0) / (len(x) / period - 1)
+    spectra = np.fft.rfft(np.vstack([mean + (weights * residuals).sum(0), residuals]))[:, 1:]
+    harmonics, noise = spectra[0], (np.abs(spectra[1:]) ** 2).sum(0) / (len(x) / period - 1)
     noise *= (weights**2).sum() / period
     octaves = np.log2(np.arange(len(harmonics)) + 1).astype(int)
     power = np.bincount(octaves, np.abs(harmonics) ** 2) + 1e-30
     kept = np.maximum(0, 1 - SHRINKAGE * np.bincount(octaves, noise) / power)[octaves]
-    return np.roll(np.fft.irfft(np.append(0, kept * harmonics), period), len(x)), 2 * kept.sum()
+    profile = np.fft.irfft(np.append(0, kept * harmonics), period)
+    return profile[(np.arange(period) - len(x)) % period], 2 * kept.sum()
 
 
 def bridge(y: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ import pandas as pd
 from ravine.forecast.calendar import Calendar, find_calendar, show
 from ravine.forecast.columns import NAMES, Columns, find_columns
 from ravine.tables import Table, read_table
+from ravine.tables.cells import plain
 
 STEPS = Calendar("step", 0, 1)
 
@@ -134,6 +135,7 @@ def _from_columns(columns: Columns) -> Panel:
         groups[key] = (times[rows[first]], values)
     if repeats := len(frame) - sum(len(values) for _, values in groups.values()):
         panel.notes.append(f"dropped {count(repeats, 'repeated row')}")
+    _refuse_respellings({key: when for key, (when, _) in groups.items()})
 
     longest = None
     for key, (when, values) in sorted(groups.items(), key=lambda item: -len(item[1][0])):
@@ -165,6 +167,15 @@ def _merge_repeats(
             f"{' and '.join(shown)}. Keep one, or tell the series apart in a column unique_id"
         )
     return low
+
+
+def _refuse_respellings(times: dict[Any, Any]) -> None:
+    """North and NORTH may be two series, but not if one's times only fill in the other's."""
+    spellings: dict[str, Any] = {}
+    for name in (name for name in times if isinstance(name, str)):
+        first = spellings.setdefault(plain(name).casefold().rstrip(".,;"), name)
+        if first != name and pd.Index(times[first]).intersection(times[name]).empty:
+            raise ValueError(f"{first!r} and {name!r} seem to be one series: spell them alike")
 
 
 def _calendar(key: Any, times: Any, longest: Calendar | None) -> Calendar:

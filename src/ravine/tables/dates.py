@@ -20,7 +20,7 @@ CLOCK = (
     r"(?P<hour>\d{1,2})(?:[:.h](?P<minute>\d\d)(?:[:.](?P<second>\d\d(?:\.\d+)?))?|(?= ?[ap]\.?m))"
     r" ?(?:(?P<half>[ap])\.?m\.?)? ?(?P<zone>z|utc|gmt|[-+]\d\d:?\d\d)?"
 )
-_STAMP = re.compile(rf"(?P<date>.*?)(?:(?:,? |(?<=\d)t){CLOCK})?")
+_BEFORE_CLOCK = re.compile(rf"(?:,? |t(?<=\dt))(?=({CLOCK})$).*")
 _RESPELLINGS: tuple[tuple[str, object], ...] = (
     (r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? |(?<=\d)(st|nd|rd|th)\b", ""),
     (rf"(?<![a-z])({MONTH})(?![a-z])", lambda m: f"-{m[1][:3]}-"),
@@ -46,13 +46,21 @@ def parse_dates(
     texts = pd.Series([plain(str(text)) for text in texts], dtype=object)
     dates = _parse_iso(texts)
     if dates is None:
-        parts = texts.str.lower().str.extract(f"^{_STAMP.pattern}$")
-        days, spellings = pd.factorize(parts["date"].fillna("").to_numpy(object))
-        dates = _parse_days(pd.Series(spellings, dtype=object), day_first)[days] + _clock(parts)
-        # Local midnights are days, whatever summer time does to their offsets.
-        if parts["zone"].notna().any() and _clock(parts).nunique() > 1:
-            dates = (dates - pd.TimedeltaIndex(parts["zone"].map(_offset))).tz_localize("UTC")
+        dates = _parse_written(texts.tolist(), day_first)
     return dates.take(codes, allow_fill=True, fill_value=pd.NaT)
+
+
+def _parse_written(texts: list[str], day_first: bool | None) -> pd.DatetimeIndex:
+    """Each distinct day, and each distinct time of day, is read once."""
+    halves = [(*_BEFORE_CLOCK.split(text.lower(), 1), "")[:2] for text in texts]
+    (days, spellings), (times, clocks) = map(pd.factorize, np.array(halves, dtype=object).T)
+    parts = pd.Series(clocks, dtype=object).str.extract(f"^{CLOCK}$")
+    clock = _clock(parts)
+    dates = _parse_days(pd.Series(spellings, dtype=object), day_first)[days] + clock[times]
+    # Local midnights are days, whatever summer time does to their offsets.
+    if parts["zone"].notna().any() and clock.nunique() > 1:
+        return (dates - pd.TimedeltaIndex(parts["zone"].map(_offset))[times]).tz_localize("UTC")
+    return dates
 
 
 def parse_clock(cells: pd.Series) -> pd.TimedeltaIndex:
@@ -64,7 +72,7 @@ def parse_clock(cells: pd.Series) -> pd.TimedeltaIndex:
 
 def _parse_iso(texts: pd.Series) -> pd.DatetimeIndex | None:
     """The quick way, for dates as a program writes them."""
-    if not texts.str.match(r"\d{4}-\d\d").all():
+    if not all(re.match(r"\d{4}-\d\d", text) for text in texts):
         return None
     if texts.str.extract(r":\d\d(?:\.\d+)? ?(Z|[-+][\d:]+)$")[0].nunique(dropna=False) > 1:
         return None

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from ravine.tables.cells import Kind, kind_of
-from ravine.tables.rows import Rows, spread
+from ravine.tables.rows import Row, Rows, spread
 
 VALUES = (Kind.NUMBER, Kind.DATE)
 SUMMARY = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|average|mean)\b[\w :]*", re.I)
@@ -40,7 +40,7 @@ def find_layout(rows: Rows) -> Layout:
     return Layout(header, range(start, stop))
 
 
-def _profile(cells: list[list[str]]) -> tuple[int, dict[int, Kind]]:
+def _profile(cells: list[Row]) -> tuple[int, dict[int, Kind]]:
     """The usual number of fields, and the kind of each column that is mostly numbers or dates."""
     sample = [cells[i] for i in spread(len(cells), max(5, min(200, 20_000 // len(cells[-1]))))]
     looks = [[kind_of(cell) for cell in row] for row in sample]
@@ -57,17 +57,17 @@ def _profile(cells: list[list[str]]) -> tuple[int, dict[int, Kind]]:
     return width, kinds
 
 
-def _fit(row: list[str], kinds: dict[int, Kind]) -> Fit:
+def _fit(row: Row, kinds: dict[int, Kind]) -> Fit:
     looks = {column: kind_of(row[column]) for column in kinds if column < len(row)}
     strays = {c: row[c] for c, kind in looks.items() if kind not in (Kind.EMPTY, kinds[c])}
     return Fit(sum(kind is kinds[c] for c, kind in looks.items()), strays)
 
 
-def _filled(row: list[str]) -> int:
+def _filled(row: Row) -> int:
     return sum(bool(cell.strip()) for cell in row)
 
 
-def _first_data_row(cells: list[list[str]], kinds: dict[int, Kind]) -> int:
+def _first_data_row(cells: list[Row], kinds: dict[int, Kind]) -> int:
     """The first row whose every value is of its column's kind, or else the closest to that."""
     closest = (-1, 0)
     for index, row in enumerate(cells[:1000]):
@@ -80,12 +80,12 @@ def _first_data_row(cells: list[list[str]], kinds: dict[int, Kind]) -> int:
     return -closest[1]
 
 
-def _is_detail(row: list[str]) -> bool:
+def _is_detail(row: Row) -> bool:
     """Such as `Exported:, 2024-01-31`, above the table."""
     return row[0].strip().endswith(":")
 
 
-def _numbers_are_names(row: list[str], below: list[list[str]], kinds: dict[int, Kind]) -> bool:
+def _numbers_are_names(row: Row, below: list[Row], kinds: dict[int, Kind]) -> bool:
     """Whether the row is years, or pandas' 0, 1, 2, above columns of other numbers."""
     names = [row[c].strip() for c in kinds if c < len(row) and row[c].strip()]
     if not below or not names or not all(name.isdecimal() for name in names):
@@ -101,7 +101,7 @@ def _numbers_are_names(row: list[str], below: list[list[str]], kinds: dict[int, 
     return len(names) > 2 and 1700 < numbers[0] < 2100
 
 
-def _is_data(row: list[str], kinds: dict[int, Kind]) -> bool:
+def _is_data(row: Row, kinds: dict[int, Kind]) -> bool:
     """Data with a damaged cell, such as `?0.2`, rather than names."""
     fit = _fit(row, kinds)
     if fit.values and not fit.strays:
@@ -135,12 +135,12 @@ def _find_header(rows: Rows, start: int, width: int, kinds: dict[int, Kind]) -> 
     return above[-1] if split_number and len(kinds) == width == 2 else None
 
 
-def _is_footer(cells: list[list[str]], index: int, kinds: dict[int, Kind]) -> bool:
+def _is_footer(cells: list[Row], index: int, kinds: dict[int, Kind]) -> bool:
     row = cells[index]
     fit = _fit(row, kinds)
     for column, cell in enumerate(row):
         if SUMMARY.fullmatch(cell.strip()):  # unless it names a series or a class
-            return not any(other[column : column + 1] == [cell] for other in cells[:index])
+            return not any(other[column : column + 1] == (cell,) for other in cells[:index])
     prose = [c for c, cell in fit.strays.items() if re.search(r"[^\W\d]{3}|```", cell)]
     if not fit.values:
         return bool(prose) or len(row) <= max(kinds) or (len(row) > 1 and _filled(row) == 1)

@@ -18,9 +18,11 @@ SEPARATORS = ("\t", ";", "|", ",")  # the rarer in ordinary text, the earlier
 SPACES = " "
 UNSUPPORTED = {".xls", ".xlsb", ".ods", ".numbers", ".parquet", ".json", ".zip", ".npy", ".pdf"}
 
+Row = tuple[str, ...]  # the garbage collector stops visiting a tuple of text, but never a list
+
 
 class Rows(NamedTuple):
-    cells: list[list[str]]
+    cells: list[Row]
     lines: list[int]  # where each row is in the file, counting from 1
     separator: str | None  # None for a workbook or a single column
     notes: list[str]
@@ -67,7 +69,7 @@ def _split(text: str) -> Rows:
         for row in reader:
             # In a single column, "" is how a missing value is told from a blank line.
             if "".join(row).strip() or (separator is None and row == [""] and '""' in text):
-                cells.append(row)
+                cells.append(tuple(row))
                 lines.append(line)
             line = reader.line_num + 1
     except csv.Error as error:
@@ -86,7 +88,7 @@ def _find_separator(text: str) -> str | None:
         return [next(csv.reader([s], delimiter=separator, skipinitialspace=True)) for s in sample]
 
     def label_share(rows: list[list[str]]) -> float:
-        labels = [kind_of(cell) is Kind.LABEL for row in rows if len(row) > 1 for cell in row]
+        labels = [_is_text(cell) for row in rows if len(row) > 1 for cell in row]
         return round(sum(labels) / len(labels), 1)
 
     splits = {separator: split(separator) for separator in SEPARATORS}
@@ -106,6 +108,11 @@ def _find_separator(text: str) -> str | None:
     if usable:
         return min(usable, key=lambda separator: label_share(splits[separator]))
     return SPACES if 2 * aligned > voters else None
+
+
+def _is_text(cell: str) -> bool:
+    """`2024-01-31;North` begins like a date, but is the mark of a wrong split."""
+    return kind_of(cell) is Kind.LABEL or any(each in cell for each in SEPARATORS[:-1])
 
 
 def _read_workbook(path: Path, name: str | None) -> Rows:
@@ -133,7 +140,7 @@ def _read_workbook(path: Path, name: str | None) -> Rows:
         sum(map(bool, kept.values())) > 1
     )
     width = max(map(len, kept[title].values()), default=0)
-    cells = [row + [""] * (width - len(row)) for row in kept[title].values()]
+    cells = [(*row, *[""] * (width - len(row))) for row in kept[title].values()]
     return Rows(cells, list(kept[title]), None, notes)
 
 

@@ -85,7 +85,7 @@ def _tidy(text: str) -> str:
 
 
 def _tabulate(rows: Rows, layout: Layout) -> pd.DataFrame:
-    header = [] if layout.header is None else rows.cells[layout.header]
+    header = () if layout.header is None else rows.cells[layout.header]
     kept = [i for i in layout.body if rows.cells[i] != header]  # joined files repeat the header
     if not kept:
         raise ValueError("it has no rows of data")
@@ -99,7 +99,7 @@ def _tabulate(rows: Rows, layout: Layout) -> pd.DataFrame:
                     f"{rows.lines[kept[index]]} has {len(row)}, against {width}. Name every "
                     "column, and put quotes around a value that holds the separator"
                 )
-            body[index] = row[:width] + [""] * (width - len(row))
+            body[index] = row[:width] + ("",) * (width - len(row))
     grid = np.frompyfunc(str.strip, 1, 1)(np.array(body, dtype=object))
     names = [_tidy(name).removeprefix("# ") for name in header or [""] * width]
     used = [c for c in range(width) if names[c] or grid[:, c].any()]

@@ -115,7 +115,7 @@ def _decode(numbers: np.ndarray, name: str) -> np.ndarray:
             dates = pd.to_datetime(texts, format=form, errors="coerce")
             if dates.count() == len(known):
                 return dates.to_numpy("M8[us]")
-    if low > 10_000 and high < 80_000 and re.search("dat|month|week|fecha", name):
+    if low > 10_000 and high < 80_000 and re.search("dat|stamp|month|week|fecha", name):
         return np.datetime64("1899-12-30") + np.round(86_400 * numbers).astype("m8[s]")  # Excel's
     for per_second in (1, 1000):  # Unix time
         if low > 3e8 * per_second and high < 4e9 * per_second:
