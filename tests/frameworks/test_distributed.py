@@ -10,7 +10,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_
 from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 from torch.testing import assert_close
 
-from examples.frameworks import distributed as example
+from examples.frameworks import on_ranks as example
 from ravine import optim
 from tests.optim.first_order.pairs import FULL
 from tests.ranks import run_on_ranks
@@ -26,6 +26,8 @@ OPTIMIZERS = {
     "keras": on_parameters(optim.keras.Adam, lr=0.1, clipnorm=0.1, epsilon=0.01, decay=0.1),
     "Muon": functools.partial(optim.Muon, lr=0.1),
 }
+# DDP leaves the parameters plain, so a few optimizers stand for all.
+RUNS = [*(("ddp", name) for name in ("Adam", "keras", "Muon")), *(("fsdp", n) for n in OPTIMIZERS)]
 
 
 def network():
@@ -74,10 +76,9 @@ BY_COLUMNS = {"Muon": lambda p: optim.Muon([p], lr=0.1), "Adam": lambda p: optim
 
 def everything(folder):
     results = {}
-    for how in ("ddp", "fsdp"):
-        for name, make in OPTIMIZERS.items():
-            results[how, name] = straight_and_resumed(how, make, folder / f"{how}-{name}")
-        results[how] = [example.main(how, folder / how) for _ in range(2)]
+    for how, name in RUNS:
+        results[how, name] = straight_and_resumed(how, OPTIMIZERS[name], folder / f"{how}-{name}")
+    results["example"] = [example.main("fsdp", folder / "example") for _ in range(2)]
     return results | {name: split_by_columns(make) for name, make in BY_COLUMNS.items()}
 
 
@@ -96,8 +97,7 @@ def alone(name):
     return model.state_dict()
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
-@pytest.mark.parametrize("how", ["ddp", "fsdp"])
+@pytest.mark.parametrize(("how", "name"), RUNS)
 def test_ranks_match_one_process_and_resume(ranks, how, name):
     for straight, resumed in (results[how, name] for results in ranks):
         assert_close(straight, alone(name), rtol=1e-8, atol=1e-9)
@@ -122,7 +122,6 @@ def test_a_gradient_divided_otherwise_than_its_parameter(ranks, name):
     assert_close(ranks[1][name], weight)
 
 
-@pytest.mark.parametrize("how", ["ddp", "fsdp"])
-def test_the_example_learns_and_resumes(ranks, how):
-    first, second = ranks[0][how]
+def test_the_example_learns_and_resumes(ranks):
+    first, second = ranks[0]["example"]
     assert second < first < 0.1

@@ -56,8 +56,8 @@ class _Keras(FirstOrder):
         grads = [p.grad for group in self.param_groups for p in group["params"]]
         dense = [g.coalesce().values() if g.is_sparse else g for g in grads if g is not None]
         # A float16 norm would overflow, and just when clipping is needed.
-        norms = [g.norm(dtype=torch.promote_types(g.dtype, torch.float32)) for g in dense]
-        total: Any = torch.nn.utils.get_total_norm(norms)
+        parts = [g.norm(dtype=torch.float32) if g.itemsize < 4 else g for g in dense]
+        total: Any = torch.nn.utils.get_total_norm(parts)
         return float(total.full_tensor() if shards.is_sharded(total) else total)
 
     def _initial_state(self, param: Tensor, key: str, group: Group) -> Tensor:

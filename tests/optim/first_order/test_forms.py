@@ -157,6 +157,13 @@ def test_keras_defaults():
         assert optimizer.defaults == defaults | {"clipnorm": None, "clipvalue": None}
 
 
+def test_keras_clips_a_gradient_whose_norm_overflows_float16():
+    p = torch.zeros(400, dtype=torch.float16)
+    p.grad = torch.full_like(p, 60_000)
+    optim.keras.SGD([p], lr=1, clipnorm=20).step()
+    assert (p == -1).all()
+
+
 def test_keras_clips_a_sparse_gradient_by_its_summed_rows():
     table = torch.nn.Embedding(4, 1, sparse=True, _weight=torch.zeros(4, 1))
     table(torch.tensor([1, 1, 1, 3, 3, 3, 3])).sum().backward()

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -110,6 +111,13 @@ def test_no_stale_address_is_used(change):
     change(pair.params, pair.ours)
     change(pair.twins, pair.theirs)
     pair.step(3).check()
+
+
+def test_replaced_state_is_freed_at_once():
+    pair = Pair("Adam").step(3)
+    old = weakref.ref(pair.ours.state[pair.params[0]]["exp_avg"])
+    pair.ours.load_state_dict(copy.deepcopy(pair.ours.state_dict()))
+    assert old() is None
 
 
 def test_a_model_made_double_between_steps():

@@ -15,6 +15,7 @@ from torch._C._dynamo.guards import TensorGuards
 
 from . import devices, kernel, memory, shards
 from .recipe import COUNTERS, Group, Recipe
+from .snapshot import Snapshot
 
 States = Mapping[Tensor, dict[str, Any]]
 
@@ -28,11 +29,14 @@ class Batch:
     rank's part. `active` are the parameters whose gradients line up too, and `idle` the others.
     """
 
+    tensors: list[Tensor]
+    states: list[Any]
+
     def __init__(self, params: list[Tensor], states: States, keys: Sequence[str]) -> None:
         self.params, self.keys, self.sharded = params, keys, shards.is_sharded(params[0])
         self.getters = [operator.itemgetter(key) for key in keys]
         self._gather(states)
-        self.layouts = _guard(self.tensors)
+        self.layouts, self.snapshot = _guard(self.tensors), Snapshot(self.tensors)
         self._select()
 
     @staticmethod
@@ -57,11 +61,24 @@ class Batch:
             self._gather(states)
         except (KeyError, TypeError):  # some state was removed
             return False
-        return self.layouts.check(*self.tensors)
+        if self.snapshot.matches(self.tensors):
+            return True
+        usable = self.layouts.check(*self.tensors) and self._follow()
+        if usable:
+            self.snapshot = Snapshot(self.tensors)
+        return usable
+
+    def release(self) -> None:
+        """Hold no state between steps, so that any which is replaced or offloaded is freed."""
+        self.tensors, self.states = [], []
+
+    def _follow(self) -> bool:
+        """Take note of tensors that may have moved. False if they can no longer be used."""
+        return True
 
     def _gather(self, states: States) -> None:
         self.tensors = self._parts(self.params, self.params).copy()
-        self.states: list[Any] = [*map(states.get, self.params)] if self.keys else []
+        self.states = [*map(states.get, self.params)] if self.keys else []
         for key, getter in zip(self.keys, self.getters, strict=True):
             column = [*map(getter, self.states)]
             self.tensors += column if key in COUNTERS else self._parts(column, self.params)
@@ -88,7 +105,7 @@ class Batch:
 
 
 class CpuBatch(Batch):
-    """For the kernel. No address is used unless it was read again in the same step."""
+    """For the kernel. No address is used unless it was checked in the same step."""
 
     holds, counts_with = staticmethod(memory.is_plain), staticmethod(memory.is_counter)
 
@@ -98,13 +115,7 @@ class CpuBatch(Batch):
         self.dtypes = memory.real_types([theta, theta, *state])
         self.lengths = np.array([each.nbytes for each in self.tensors])
         self.table = np.zeros((len(params), len(self.dtypes)), np.int64)  # θ, g and the state
-        self._place([*map(_address, self.tensors)])
-
-    def refresh(self, states: States) -> bool:
-        if not super().refresh(states):
-            return False
-        addresses = [*map(_address, self.tensors)]
-        return addresses == self.addresses or self._place(addresses)
+        self._follow()
 
     def update(self, recipe: Recipe, group: Group) -> list[Tensor]:
         addresses = [*map(_address, self._gradients())]
@@ -116,15 +127,15 @@ class CpuBatch(Batch):
         torch.autograd.graph.increment_version(self.active)  # so autograd notices stale graphs
         return self.idle
 
-    def _place(self, addresses: list[int]) -> bool:
+    def _follow(self) -> bool:
         """Enter the addresses of θ and the state. False if the memory of any has been freed."""
-        self.addresses, starts = addresses, np.array(addresses, np.int64)
+        starts = np.array([*map(_address, self.tensors)], np.int64)
         columns = starts.reshape(-1, len(self.params)).T
         self.table[:, 0], self.table[:, 2:] = columns[:, 0], columns[:, 1:]
         # Tensors that share memory take their turns, as they do in torch.
         order = starts.argsort()
         self.in_order = bool(((starts + self.lengths)[order][:-1] > starts[order][1:]).any())
-        return 0 not in addresses
+        return bool(starts.all())
 
     def _select(self) -> list[Tensor]:
         grads = super()._select()
@@ -141,7 +152,7 @@ class DeviceBatch(Batch):
 
     @staticmethod
     def counts_with(tensor: Any) -> bool:
-        return type(tensor) is Tensor and tensor.is_floating_point() and tensor.ndim == 0
+        return memory.is_counter(tensor) or (devices.holds(tensor) and tensor.ndim == 0)
 
     def update(self, recipe: Recipe, group: Group) -> list[Tensor]:
         theta = self.tensors[0]

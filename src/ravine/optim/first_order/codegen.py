@@ -29,8 +29,7 @@ _STORED_AS = {
 _SIGNATURE = ir.FunctionType(
     ir.VoidType(), [_I64.as_pointer(), DOUBLE.as_pointer(), _I64, _I64, _I64]
 )
-_LINE = 64  # bytes in a cache line, which is what the loop takes at a time
-_LINES_AHEAD = 16  # hardware prefetching stops at each page; asking ahead gains a tenth on SGD
+_VECTOR_BYTES = 32  # wider vectors, and prefetching, stream from memory more slowly
 _FIXED = (bool, str, type(None))  # settings of these types are compiled in
 _libraries: dict[Any, tuple[Any, int]] = {}
 
@@ -79,10 +78,9 @@ def _write_loop(function: ir.Function, recipe: Recipe, dtypes: tuple[torch.dtype
     builder = ir.IRBuilder(function.append_basic_block())
     row, numbers, start, stop, count = function.args
     body = _Body(builder, recipe, dtypes, row, numbers)
-    lanes = _LINE // dtypes[0].itemsize
+    lanes = _VECTOR_BYTES // dtypes[0].itemsize
     tail = builder.sub(stop, builder.srem(builder.sub(stop, start), _I64(lanes)))
     with cgutils.for_range_slice(builder, start, tail, _I64(lanes)) as (i, _):
-        body.prefetch(builder.add(i, _I64(_LINES_AHEAD * lanes)))
         body.update(i, lanes)
     with cgutils.for_range(builder, stop, start=tail) as loop:
         body.update(loop.index, 1)
@@ -126,13 +124,6 @@ class _Body:
         for key, result in zip(("param", *self.recipe.state), results, strict=True):
             if (key in COUNTERS) == counters:
                 _store(self.builder, result, places[key])
-
-    def prefetch(self, i: ir.Value) -> None:
-        signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
-        hint = cgutils.get_or_insert_function(self.builder.module, signature, "llvm.prefetch.p0")
-        for place in self._places(i, 1).values():
-            address = self.builder.bitcast(place, cgutils.voidptr_t)
-            self.builder.call(hint, [address, _I32(0), _I32(3), _I32(1)])  # read, keep close, data
 
     def _places(self, i: ir.Value, lanes: int) -> dict[str, ir.Value]:
         places = {}

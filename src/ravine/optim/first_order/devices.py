@@ -34,7 +34,7 @@ def holds(tensor: Any) -> bool:
     return (
         type(tensor) in (Tensor, torch.nn.Parameter)
         and tensor.device.type in KINDS
-        and tensor.layout == torch.strided
+        and torch._C._has_storage(tensor)  # which sparse tensors and torch.func's wrappers lack
         and tensor.is_floating_point()
     )
 

@@ -37,6 +37,9 @@ class Plan:
         left = self.rest.copy()
         for batch in self.batches:
             left += batch.update(recipe, group)
+            batch.release()
+        if not left:
+            return left
         waiting = {id(param) for param in left if param.grad is not None}
         # In the group's order, so that all ranks make any collective calls in the same one.
         return [param for param in self.params if id(param) in waiting] if waiting else []

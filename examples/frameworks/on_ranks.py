@@ -1,6 +1,6 @@
 """Muon under DDP or FSDP2, with a distributed checkpoint. A second run resumes from the first.
 
-Run: torchrun --standalone --nproc-per-node 2 distributed.py fsdp runs/distributed
+Run: torchrun --standalone --nproc-per-node 2 on_ranks.py fsdp runs/sharded
 """
 
 import sys
