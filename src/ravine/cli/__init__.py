@@ -1,6 +1,8 @@
 """The command line. Commands import the library inside their bodies, which keeps --help quick."""
 
+import logging
 import sys
+import warnings
 
 import typer
 
@@ -20,6 +22,10 @@ app.command()(forecast.forecast)
 def main() -> None:
     """Run the command line. A ValueError or OSError is the user's to mend, and gets one line."""
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+    warnings.formatwarning = lambda message, *_, **__: f"ravine: {message}\n"
+    log = logging.getLogger("ravine")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
     try:
         app()
     except (ValueError, OSError) as error:

@@ -1,0 +1,5 @@
+"""Language models: train one on text, then sample, score and probe it."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,126 @@
+"""Sizes and settings that follow from the corpus and the budget.
+
+Nothing here is timed, so the same command always builds the same model.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ravine import optim
+from ravine.text.network import Architecture
+from ravine.text.softmax import HEAD
+from ravine.training.budget import Budget
+
+SECOND_ORDER = ("hf", "lm", "lbfgs", "cg", "newton", "diagonal-newton")
+
+_RATES = {"muon": 0.03, "sgd": 1.0, "momentum": 0.2, "nesterov": 0.2, "adagrad": 0.05}
+_RATES |= {"adadelta": 1.0, "rmsprop": 0.002, "adamax": 0.01, "diagonal-newton": 0.05}
+_ADAM_RATE = 0.006
+_TOUCHY = {"rnn": 0.25, "mrnn": 0.4}  # with no gates to hold them back, they need smaller steps
+
+_MOST_STATE = 200_000_000  # batch × length × units, each of which takes about 50 bytes
+
+_WORK_A_SECOND = 10e9  # weights × tokens that one thread trains on, roughly
+_TOKENS_A_WEIGHT = 10  # the ratio that gives the lowest loss for a given amount of work
+_WEIGHTS_A_TOKEN = 1.0  # of the corpus, beyond which a larger model only overfits
+
+
+@dataclass(frozen=True)
+class Recipe:
+    optimizer: str
+    lr: float
+    weight_decay: float
+    dropout: float
+    batch_size: int
+    sequence_length: int
+    validate_every: int
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.dropout < 1:
+            raise ValueError(f"dropout must be at least 0 and below 1, not {self.dropout}")
+        for name in ("lr", "batch_size", "sequence_length"):
+            if not 0 < getattr(self, name) < math.inf:
+                raise ValueError(f"{name} must be positive, not {getattr(self, name)}")
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a run has to work with."""
+
+    corpus: int  # tokens
+    vocabulary: int
+    budget: Budget
+    optimizer: str
+
+    def __post_init__(self) -> None:
+        if self.optimizer not in optim.NAMES:
+            names = ", ".join(optim.NAMES)
+            raise ValueError(f"unknown optimizer {self.optimizer!r}; choose from {names}")
+
+    def architecture(
+        self,
+        model: str | None = None,
+        size: int | None = None,
+        layers: int = 1,
+        factors: int | None = None,
+    ) -> Architecture:
+        model = model or ("mrnn" if self.optimizer == "hf" else "lstm")
+
+        def of_size(units: int) -> Architecture:
+            count = units if factors is None and model in ("mrnn", "mlstm") else factors
+            width = max(32, units // 32 * 16) if self.vocabulary > HEAD else None
+            return Architecture(model, units, layers, count, width)
+
+        if size is not None:
+            return of_size(size)
+        candidates = map(of_size, range(48, 2049, 48))  # whole tiles of the matrix kernel
+        return min(candidates, key=lambda each: abs(math.log(each.work() / self._best_work())))
+
+    def recipe(self, architecture: Architecture, given: dict[str, Any]) -> Recipe:
+        batch, length = self._batch(architecture.work())
+        batch, length = given.get("batch_size", batch), given.get("sequence_length", length)
+        per_step = max(1, batch * length)
+        if (values := per_step * architecture.size * architecture.layers) > _MOST_STATE:
+            raise ValueError(f"a step would hold {values:,} states; the limit is {_MOST_STATE:,}")
+        steps = self.budget.steps or self._tokens(architecture.work()) / per_step
+        epochs = steps * per_step / self.corpus
+        lr, decay = self._rates(architecture.model, steps, epochs)
+        chosen = {
+            "lr": lr,
+            "weight_decay": decay,
+            "dropout": 0.0 if self.optimizer in SECOND_ORDER else self._dropout(epochs),
+            "batch_size": batch,
+            "sequence_length": length,
+            "validate_every": max(1, int(min(steps / 8, max(100, 2 * self.corpus / per_step)))),
+        }
+        return Recipe(self.optimizer, **chosen | given)
+
+    def _best_work(self) -> float:
+        if self.budget.steps:
+            work = self.budget.steps * 1536 / _TOKENS_A_WEIGHT
+        else:
+            work = math.sqrt(self._tokens(1) / _TOKENS_A_WEIGHT)
+        return min(work, _WEIGHTS_A_TOKEN * self.corpus)
+
+    def _tokens(self, work: int) -> float:
+        """That a budget in seconds pays for."""
+        share = 1 / 8 if self.optimizer in SECOND_ORDER else 1
+        return share * (self.budget.seconds or 0) * torch.get_num_threads() * _WORK_A_SECOND / work
+
+    def _batch(self, work: int) -> tuple[int, int]:
+        if self.optimizer in SECOND_ORDER:
+            return 128, 40
+        batch, length = (32, 32) if work < 400_000 else (64, 32)
+        return min(batch, max(1, self.corpus // (4 * length))), length
+
+    def _rates(self, model: str, steps: float, epochs: float) -> tuple[float, float]:
+        if self.optimizer in SECOND_ORDER:
+            return _RATES.get(self.optimizer, 1.0), 0.0
+        lr = _RATES.get(self.optimizer, _ADAM_RATE) * _TOUCHY.get(model, 1)
+        return lr, 0.1 if self.optimizer in ("muon", "adamw") else 0.0
+
+    def _dropout(self, epochs: float) -> float:
+        return round(min(0.5, max(0.0, 0.15 * math.log(epochs / 2))), 2)
