@@ -4,7 +4,7 @@ A table's columns are [h, x, y one step back, 1, y] in scaled units, the third o
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -115,11 +115,9 @@ class Driven:
     def predict(
         self, solution: Solution, xs: list[np.ndarray], starts: list[Position]
     ) -> list[np.ndarray]:
-        if self.fed_back:
-            pairs = zip(xs, starts, strict=True)
-            ys = [self.follow(solution.weights, self.x.apply(x), start) for x, start in pairs]
-        else:
-            ys = self._open_loop(solution, xs, starts)
+        ys, heads = (self._closed if self.fed_back else self._open)(solution, xs, starts)
+        for y, head in zip(ys, heads, strict=True):
+            solution.tame(y, head)
         return [self.y.undo(y) for y in ys]
 
     def features(
@@ -148,18 +146,19 @@ class Driven:
             state = table[-1, : self.network.units]
         return Position(state, self.x.apply(history[-1]))
 
-    def _open_loop(
-        self, solution: Solution, xs: list[np.ndarray], starts: list[Position]
-    ) -> list[np.ndarray]:
+    def _closed(self, solution: Solution, xs: list[np.ndarray], starts: list[Position]) -> Any:
+        """The outputs, and the cautious readout's for the start of each sequence."""
+        runs = [(self.x.apply(x), start) for x, start in zip(xs, starts, strict=True)]
+        heads = [self.follow(solution.cautious, x[:SETTLING_WINDOW], start) for x, start in runs]
+        return [self.follow(solution.weights, x, start) for x, start in runs], heads
+
+    def _open(self, solution: Solution, xs: list[np.ndarray], starts: list[Position]) -> Any:
         lengths, outputs, heads = [len(x) for x in xs], [], []
         for pieces, table in self.features(xs, starts):
             outputs.append(streaming.product(table, solution.weights))
             if (early := streaming.steps(pieces) < SETTLING_WINDOW).any():
                 heads.append(streaming.product(table[early], solution.cautious))
-        ys = _split(outputs, lengths)
-        for y, head in zip(ys, _split(heads, [len(y[:SETTLING_WINDOW]) for y in ys]), strict=True):
-            solution.tame(y, head)
-        return ys
+        return _split(outputs, lengths), _split(heads, [min(n, SETTLING_WINDOW) for n in lengths])
 
 
 def _split(parts: list[np.ndarray], lengths: list[int]) -> list[np.ndarray]:

@@ -1,7 +1,7 @@
 """The training of an `ESNRegressor`, which gives one result however the data are chunked.
 
-Settings are chosen on the opening rows: the most that make a power of two, up to OPENING. Those
-rows are kept, and each time their number doubles, training starts over from them.
+Settings are chosen on the opening rows: the most that make 2ⁿ or 3·2ⁿ, up to OPENING. Those rows
+are kept, and each time they reach another such number, training starts over from them.
 """
 
 from typing import Any, Self
@@ -11,12 +11,12 @@ import numpy as np
 from ravine.reservoir import checks, pilot
 from ravine.reservoir.core import Reservoir
 from ravine.reservoir.driven import Driven, Solution
+from ravine.reservoir.moments import Moments
 from ravine.reservoir.readouts import RLS, Readout, Ridge
 from ravine.reservoir.streaming import Scaling, first
 
 OPENING = 2048
 FEWEST_TO_SCALE = 16  # rows; a scaling found on fewer is provisional
-MATCHING_ROWS = 32
 CAUTIOUS_RIDGE = 1e-4  # relative to a feature's sum of squares
 UNSTABLE_GAIN = 10  # closing a sound loop multiplies the squared error by less than this
 
@@ -45,7 +45,7 @@ class Learner:
         seen, continues = _rows(self.xs), continues and bool(self.xs)
         if seen < OPENING:
             all_xs, all_ys = _extended(self.xs, xs, continues), _extended(self.ys, ys, continues)
-            if _rows(all_xs).bit_length() > seen.bit_length():
+            if _opening_rows(_rows(all_xs)) > _opening_rows(seen):
                 self._start_over(all_xs, all_ys)
                 xs, ys, continues = all_xs, all_ys, False
             self.xs, self.ys = first(all_xs, OPENING), first(all_ys, OPENING)
@@ -63,8 +63,9 @@ class Learner:
 
     def _may_follow(self, x: np.ndarray) -> bool:
         """Whether training saw one sequence, and `x` is not that sequence again."""
-        rows = min(len(x), len(self.xs[0]), MATCHING_ROWS)
-        return len(self.xs) == 1 and not np.array_equal(x[:rows], self.xs[0][:rows])
+        rows = min(len(x), len(self.xs[0]))
+        distance = np.abs(x[:rows] - self.xs[0][:rows]) / self.model.x.deviation
+        return len(self.xs) == 1 and distance.max() > 1e-4  # a pipeline may round differently
 
     def _start_over(self, xs: Sequences, ys: Sequences) -> None:
         scalings = (Scaling.of(xs), Scaling.of(ys)) if self.provisional else self._scalings()
@@ -93,29 +94,29 @@ class Learner:
         if self._solution is None:
             if not self.readout.rows:
                 raise ValueError(f"washout={self.washout} leaves no steps to learn from")
-            self._solution = self._stable() if self.model.fed_back else self._with_cautious()
+            self._solution = self._solve()
         return self._solution
 
-    def _with_cautious(self) -> Solution:
+    def _solve(self) -> Solution:
         weights, ridge, outputs = self.readout.weights, self.readout.ridge_, self.model.outputs
         if self.solver == "rls":  # a second solve would cost more than the online update
             return Solution(weights, weights, np.zeros(outputs), np.array(ridge))
         total = self.readout.total()
+        if self.model.fed_back and checks.is_auto(self.ridge):
+            weights, ridge = self._stable(total, weights, ridge)
         stiff = CAUTIOUS_RIDGE * total.scale()
         cautious = total.solve(stiff) if stiff > ridge else weights
         squares = total.squares(np.vstack([weights - cautious, np.zeros((outputs, outputs))]))
         return Solution(weights, cautious, np.sqrt(squares / self.readout.rows), np.array(ridge))
 
-    def _stable(self) -> Solution:
+    def _stable(self, total: Moments, weights: np.ndarray, ridge: float) -> tuple[Any, float]:
         """Teacher forcing hides a loop that is unstable, so close it, and stiffen it if need be."""
-        weights, ridge = self.readout.weights, self.readout.ridge_
-        if checks.is_auto(self.ridge) and self.solver != "rls":
-            total, least, trial = self.readout.total(), self._closed_error(weights), ridge
-            expected = UNSTABLE_GAIN * total.error(weights) / self.readout.rows
-            while least > expected and (trial := trial * 100) < total.scale():
-                if (error := self._closed_error(stiffer := total.solve(trial))) < least:
-                    weights, ridge, least = stiffer, trial, error
-        return Solution(weights, weights, np.zeros(self.model.outputs), np.array(ridge))
+        least, trial = self._closed_error(weights), ridge
+        expected = UNSTABLE_GAIN * total.error(weights) / self.readout.rows
+        while least > expected and (trial := trial * 100) < total.scale():
+            if (error := self._closed_error(stiffer := total.solve(trial))) < least:
+                weights, ridge, least = stiffer, trial, error
+        return weights, ridge
 
     def _closed_error(self, weights: np.ndarray) -> float:
         model, longest = self.model, int(np.argmax([len(x) for x in self.xs]))
@@ -128,8 +129,6 @@ class Learner:
         xs, ys = self.xs, self.ys
         if resumable:
             arrays["moments"] = np.array([part.matrix for part in self.readout.parts])
-        else:  # `predict` needs just enough of the opening to know it again
-            xs, ys = ([each[:MATCHING_ROWS] for each in opening[:2]] for opening in (xs, ys))
         arrays |= {"opening_x": np.concatenate(xs), "opening_y": np.concatenate(ys)}
         counts = {"fitted_rows": self.readout.rows, "waiting": self.waiting}
         return arrays, counts | {"lengths": list(map(len, xs)), "provisional": self.provisional}
@@ -150,7 +149,8 @@ def _rows(sequences: Sequences) -> int:
 
 
 def _opening_rows(rows: int) -> int:
-    return min(1 << (rows.bit_length() - 1), OPENING)
+    dropped = max(rows.bit_length() - 2, 0)
+    return min(rows >> dropped << dropped, OPENING)
 
 
 def _extended(old: Sequences, new: Sequences, continues: bool) -> Sequences:

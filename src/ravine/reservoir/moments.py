@@ -5,15 +5,20 @@ min ‖[features, 1]·w − targets‖² + strength·‖w‖², with the interce
 """
 
 import copy
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Self
 
 import numpy as np
 from scipy.linalg import blas, lapack
 
 EPSILON = float(np.finfo(np.float64).eps)
+STRONGEST = 4  # the highest power of ten of strength / `scale` that is tried
+FLAT = 5e-4  # a slope of log error over log strength; below it, lean to the stronger ridge
+
+Solver = Callable[[np.ndarray], np.ndarray]
+Split = tuple["Moments", "Moments"]  # to train on, and held out
 
 
 class Moments(ABC):
@@ -30,8 +35,8 @@ class Moments(ABC):
     def merge(self, other: Self) -> None: ...
 
     @abstractmethod
-    def solve(self, strength: float) -> np.ndarray:
-        """The weights (features + 1, outputs), with the intercept last."""
+    def factorise(self, strength: float) -> tuple[np.ndarray, Solver]:
+        """The weights, and a function that solves their normal equations for other right sides."""
 
     @abstractmethod
     def squares(self, vectors: np.ndarray) -> np.ndarray:
@@ -40,6 +45,10 @@ class Moments(ABC):
     @abstractmethod
     def diagonal(self) -> np.ndarray:
         """The sum of squares of each column."""
+
+    def solve(self, strength: float) -> np.ndarray:
+        """The weights (features + 1, outputs), with the intercept last."""
+        return self.factorise(strength)[0]
 
     def scale(self) -> float:
         """A typical feature's sum of squares, which strengths are measured against."""
@@ -68,7 +77,7 @@ class Gram(Moments):
     def merge(self, other: Self) -> None:
         self.matrix += other.matrix
 
-    def solve(self, strength: float) -> np.ndarray:
+    def factorise(self, strength: float) -> tuple[np.ndarray, Solver]:
         size, penalised = self.features + 1, np.arange(self.features)
         strength = max(strength, EPSILON * self.scale())
         while np.isfinite(strength):
@@ -77,7 +86,8 @@ class Gram(Moments):
             system[-1, -1] = max(system[-1, -1], 1.0)  # with no rows, the intercept is zero
             factor, failed = lapack.dpotrf(system, lower=True, clean=False, overwrite_a=True)
             if not failed:
-                return lapack.dpotrs(factor, self.matrix[size:, :size].T, lower=True)[0]
+                solver = _solver(factor, lower=True)
+                return solver(self.matrix[size:, :size].T), solver
             strength *= 10  # it was below the rounding error of the sums
         raise ValueError("the features are too large to square in float64")
 
@@ -101,9 +111,9 @@ class Triangle(Moments):
     def merge(self, other: Self) -> None:
         self._append(other.matrix, triangular=True)
 
-    def solve(self, strength: float) -> np.ndarray:
-        strength = max(strength, EPSILON**2 * self.scale())
-        return self.penalised(strength).back_substitute()
+    def factorise(self, strength: float) -> tuple[np.ndarray, Solver]:
+        result, size = self.penalised(max(strength, EPSILON**2 * self.scale())), self.features + 1
+        return result.back_substitute(), _solver(result.matrix[:size, :size], lower=False)
 
     def penalised(self, strength: float) -> Self:
         """A copy with the rows √strength·I added."""
@@ -131,26 +141,35 @@ class Triangle(Moments):
             self.matrix = lapack.dtpqrt(trapezoid, block, self.matrix, rows, overwrite_a=True)[0]
 
 
-def best_strength(splits: Sequence[tuple[Moments, Moments]]) -> float:
-    """The strength, to a factor of ten, with the least error on each split's second part."""
-    scale = splits[0][0].scale()
-
-    def error(power: int) -> float:
-        total = sum(held.error(train.solve(scale * 10.0**power)) for train, held in splits)
-        return total * 0.999**power  # where the curve is flat, lean to the stronger ridge
-
-    return scale * 10.0 ** lowest(error, splits[0][0].WEAKEST, 4)
+def leave_each_out(parts: Sequence[Moments], count: int | None = None) -> list[Split]:
+    """For each of the first `count` parts, the sum of the others and that part."""
+    splits = []
+    for held in parts[:count]:
+        first, *others = (part for part in parts if part is not held)
+        splits.append((first.plus(others) if others else first, held))
+    return splits
 
 
-def lowest(function: Callable[[int], float], low: int, high: int) -> int:
-    """Fibonacci search for the integer at which a function with one valley is lowest."""
-    value = cache(lambda at: function(at) if at <= high else np.inf)
-    short, long = 1, 1
-    while short + long < high - low + 2:
-        short, long = long, short + long
-    edge = low - 1
-    while long > 1:
-        if not value(edge + short) < value(edge + long) and edge + long <= high:
-            edge += short
-        short, long = long - short, short
-    return edge + 1
+def best_strength(splits: Sequence[Split], within: float) -> float:
+    """The strength with the least error on each split's second part, to `within` powers of ten.
+
+    It bisects on the error's slope, which one factorisation gives, where comparing errors takes two.
+    """
+    scale, low, high = splits[0][0].scale(), float(splits[0][0].WEAKEST), float(STRONGEST)
+    for _ in range(math.ceil(math.log2((high - low) / (2 * within)))):
+        middle = (low + high) / 2
+        error, slope = np.sum([_error_and_slope(*s, scale * 10**middle) for s in splits], axis=0)
+        low, high = (low, middle) if slope > FLAT * error else (middle, high)
+    return scale * 10 ** ((low + high) / 2)
+
+
+def _error_and_slope(train: Moments, held: Moments, strength: float) -> tuple[float, float]:
+    """The slope is over log strength. A central difference is exact: the error is quadratic."""
+    weights, solver = train.factorise(strength)
+    step = -0.1 * strength * solver(np.vstack([weights[:-1], np.zeros(train.outputs)]))
+    stronger, weaker = held.error(weights + step), held.error(weights - step)
+    return (stronger + weaker) / 2, (stronger - weaker) / 0.2
+
+
+def _solver(factor: np.ndarray, lower: bool) -> Solver:
+    return lambda sides: lapack.dpotrs(factor, sides, lower=lower)[0]

@@ -61,6 +61,9 @@ class Network:
         The states go to the first columns of `out`, which is (members, steps, units or more).
         """
         self._check_channels(inputs.shape[1])
+        self._check_state(state, len(edges) - 1)
+        if out.shape[:2] != (len(state), len(inputs)) or out.shape[2] < self.units:
+            raise ValueError(f"out of shape {out.shape} has no room for these states")
         if out.dtype.itemsize < self.dtype.itemsize or not out.flags.c_contiguous:
             raise ValueError(f"out must be contiguous, and at least as precise as {self.dtype}")
         if noise is not None:
@@ -84,11 +87,18 @@ class Network:
         """
         outputs = readouts.shape[1]
         self._check_channels(known.shape[1] + outputs)
+        self._check_state(state, state.shape[1])
+        if readouts.shape != (len(state), limits.shape[1], self.units + self.channels + 1):
+            raise ValueError(f"readouts of shape {readouts.shape} do not fit these reservoirs")
         y = np.empty((*state.shape[:2], len(known) + 1, outputs))
         y[:, :, 0] = last
         arrays = (np.require(each, np.float64, ["C", "W"]) for each in (readouts, limits, known))
         kernels.close_loop(_threads(state, len(known)), *self.arrays, *arrays, state, y)
         return y[:, :, 1:]
+
+    def _check_state(self, state: np.ndarray, sequences: int) -> None:
+        if state.shape != (wanted := (len(self.members), sequences, self.units)):
+            raise ValueError(f"the state has shape {state.shape}, not {wanted}")
 
     def _check_channels(self, channels: int) -> None:
         if channels != self.channels:

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from ravine.reservoir import checks
-from ravine.reservoir.moments import Gram, Moments, Triangle, best_strength
+from ravine.reservoir.moments import Gram, Moments, Triangle, best_strength, leave_each_out
 
 MAX_FEATURES = 20_000  # a matrix of moments then takes 3.2 GB
 FOLDS = 5
@@ -129,11 +129,9 @@ class Ridge(Readout):
         if self.rows < 3 * SHORTEST_BLOCK:
             return 1e-3 * total.scale()
         wanted = -(-FOLDS * ENOUGH_HELD_OUT // self.rows)
-        splits = []
-        for held in self.parts[: wanted if len(self.parts) == FOLDS else 1]:
-            first, *others = (part for part in self.parts if part is not held)
-            splits.append((first.plus(others) if others else first, held))
-        return best_strength(splits)
+        splits = leave_each_out(self.parts, wanted if len(self.parts) == FOLDS else 1)
+        # With many rows to a weight the error's valley is wide, and a rough place in it will do.
+        return best_strength(splits, within=1.25 if self.rows > 5 * total.features else 0.35)
 
 
 def _blocks(first: int, count: int) -> Iterator[tuple[int, slice]]:

@@ -72,11 +72,11 @@ class ESNRegressor(RegressorMixin, Estimator):
 
     def fit(self, X: Any, y: Any) -> Self:
         """Learn from one sequence, or from a list of sequences and a list of their targets."""
-        learner = self._new_learner()
-        xs, ys, flat = self._training_data(X, y, reset=True)
-        learner.learn(xs, ys, continues=False)
-        learner.solution()
-        self.learner_, self._flat = learner, flat
+        with self._all_or_nothing():
+            self.learner_ = self._new_learner()
+            xs, ys, self._flat = self._training_data(X, y, reset=True)
+            self.learner_.learn(xs, ys, continues=False)
+            self.learner_.solution()
         return self
 
     def partial_fit(self, X: Any, y: Any) -> Self:
@@ -119,7 +119,7 @@ class ESNRegressor(RegressorMixin, Estimator):
     def save(self, path: str | os.PathLike[str], *, resumable: bool = True) -> None:
         """Write the model to one file, without pickle.
 
-        A resumable file holds what `partial_fit` needs: the readout's sums and the opening rows.
+        A resumable file also holds the readout's sums, which `partial_fit` needs.
         """
         check_is_fitted(self)
         arrays, notes = self.learner_.to_stored(resumable and bool(self.learner_.readout.parts))

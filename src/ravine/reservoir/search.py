@@ -30,10 +30,14 @@ class Search:
     def best(self) -> Settings:
         return self._complete(self.chosen)
 
+    @property
+    def least(self) -> float:
+        return self._measure(self.chosen)
+
     def attempt(self, change: Settings, share: float) -> bool:
         """Keep the change if it cuts the error below this share."""
         trial = {name: change.get(name, value) for name, value in self.chosen.items()}
-        better = trial != self.chosen and self._measure(trial) < share * self._measure(self.chosen)
+        better = trial != self.chosen and self._measure(trial) < share * self.least
         if better:
             self.chosen = trial
         return better
