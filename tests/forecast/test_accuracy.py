@@ -63,7 +63,10 @@ def test_a_season_that_grows_with_the_level():
 
 def test_hours_have_a_day_and_a_week():
     hours = pd.date_range("2024-01-01", periods=24 * 7 * 6, freq="h")
-    truth = 100 + np.where(hours.day_of_week < 5, 30, 5) * np.sin(hours.hour * np.pi / 24) ** 2
+    truth = (
+        100
+        + np.where(hours.day_of_week < 5, 30, 5) * np.sin(hours.hour.to_numpy() * np.pi / 24) ** 2
+    )
     y = pd.Series(truth + noise(0, len(hours)), hours)
     assert np.abs(ahead(y[:-72], 72) - truth[-72:]).mean() < 1.5  # Friday to Sunday
 

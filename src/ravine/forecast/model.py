@@ -30,7 +30,7 @@ def predict(
 ) -> np.ndarray:
     """Rows of `horizon` values: the forecast, then each level's low and high.
 
-    y may have gaps inside. The second ensemble is the one that sees the whole series, level and seasons.
+    y may have gaps inside. The second ensemble sees the whole series, level and seasons.
     """
     start = max(0, len(y) - max(WINDOW, 8 * max(seasons, default=0)))
     start += int(np.argmax(~np.isnan(y[start:])))

@@ -68,10 +68,9 @@ def _draw(axes: Any, series: Series, future: pd.DataFrame) -> None:
     def joined(column: str) -> np.ndarray:
         return np.append(series.y[-1], future[column])
 
-    marker = "." if count < 30 or np.isnan(series.y[-count:]).any() else None
-    axes.plot(
-        past, series.y[-count:], "0.2", linewidth=1, marker=marker, markersize=3, label="data"
-    )
+    gaps = np.pad(np.isnan(y := series.y[-count:]), 1, constant_values=True)
+    lone = gaps[:-2] & gaps[2:]  # a line would not show these
+    axes.plot(past, y, ".-", color="0.2", linewidth=1, markersize=3, markevery=lone, label="data")
     axes.plot(times, joined("forecast"), BLUE, linewidth=1.6, label="forecast")
     levels = sorted((name[3:] for name in future if name.startswith("lo-")), key=float)
     for rank, level in enumerate(levels):

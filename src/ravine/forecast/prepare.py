@@ -121,7 +121,8 @@ def _forward_selection(terms: np.ndarray, target: np.ndarray, plain: int, spent:
 
     The first `plain` terms are those that the user named, and need less evidence.
     """
-    chosen, best = [], 0
+    chosen: list[int] = []
+    best = 0
     left, rest = terms.copy(), target.copy()
     needed = np.where(np.arange(len(terms)) < plain, 4.0, 9.0)  # squared t statistics
     while (freedom := len(target) - spent - len(chosen) - 2) > 1:

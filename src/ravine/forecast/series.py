@@ -105,7 +105,7 @@ def _numbers(name: Any, values: Any) -> np.ndarray:
     try:
         if np.iscomplexobj(values):
             raise TypeError("they are complex")
-        y = np.ma.filled(np.ma.array(values, dtype=float, copy=True), np.nan)
+        y: np.ndarray = np.ma.filled(np.ma.array(values, dtype=float, copy=True), np.nan)
     except (TypeError, ValueError) as error:
         raise ValueError(f"series {name!r} must hold real numbers: {error}") from None
     if y.ndim != 1:
@@ -114,6 +114,26 @@ def _numbers(name: Any, values: Any) -> np.ndarray:
 
 
 def _from_columns(columns: Columns) -> Panel:
+    panel = Panel([], list(map(str, columns.keys)))
+    groups = _in_time_order(columns)
+    _refuse_respellings({key: times for key, (times, _) in groups.items()})
+    if repeats := columns.times.notna().sum() - sum(len(times) for times, _ in groups.values()):
+        panel.notes.append(f"dropped {count(repeats, 'repeated row')}")
+
+    calendars: dict[Any, Calendar] = {}
+    for key in sorted(groups, key=lambda key: -len(groups[key][0])):
+        calendars[key] = _calendar(key, groups[key][0], next(iter(calendars.values()), None))
+    for key, (times, values) in groups.items():
+        start, grid = _on_grid(calendars[key], times, values)
+        regressors = {str(n): grid[:, i] for i, n in enumerate(columns.regressors, 1)}
+        for i, value in enumerate(columns.values):
+            name = value if key is None else key if len(columns.values) == 1 else f"{key}/{value}"
+            panel.series.append(Series(name, grid[:, i], calendars[key], start, regressors))
+    return panel
+
+
+def _in_time_order(columns: Columns) -> dict[Any, tuple[Any, np.ndarray]]:
+    """Each series' distinct times, and a row of values and regressors for each."""
     frame, stamps = columns.frame, columns.times
     names = [*columns.values, *columns.regressors]
     table = frame[names].to_numpy(float, na_value=np.nan)
@@ -123,31 +143,15 @@ def _from_columns(columns: Columns) -> Panel:
     frame, stamps, table = frame[~undated], stamps[~undated], table[~undated]
     times = stamps if getattr(stamps, "tz", None) else stamps.to_numpy()
     order = stamps.asi8 if isinstance(stamps, pd.DatetimeIndex) else times
-
-    panel = Panel([], list(map(str, columns.keys)))
     groups = {}
     for key, rows in group_rows(frame, columns.keys):
         rows = rows[np.argsort(order[rows], kind="stable")]
         first = np.append(True, order[rows[1:]] != order[rows[:-1]])[: len(rows)]
         values = table[rows]
         if not first.all():
-            values = _merge_repeats(values, first, frame[names].iloc[rows], times[rows], key)
+            values = _merge_repeats(values, first, frame.iloc[rows][names], times[rows], key)
         groups[key] = (times[rows[first]], values)
-    if repeats := len(frame) - sum(len(values) for _, values in groups.values()):
-        panel.notes.append(f"dropped {count(repeats, 'repeated row')}")
-    _refuse_respellings({key: when for key, (when, _) in groups.items()})
-
-    longest = None
-    for key, (when, values) in sorted(groups.items(), key=lambda item: -len(item[1][0])):
-        calendar = _calendar(key, when, longest)
-        longest = longest or calendar
-        groups[key] = (calendar, *_on_grid(calendar, when, values))
-    for key, (calendar, start, grid) in groups.items():
-        regressors = {str(n): grid[:, i] for i, n in enumerate(columns.regressors, 1)}
-        for i, value in enumerate(columns.values):
-            name = value if key is None else key if len(columns.values) == 1 else f"{key}/{value}"
-            panel.series.append(Series(name, grid[:, i], calendar, start, regressors))
-    return panel
+    return groups
 
 
 def _merge_repeats(
@@ -201,7 +205,9 @@ def _on_grid(calendar: Calendar, times: Any, values: np.ndarray) -> tuple[int, n
 
 
 def _trimmed(panel: Panel) -> Panel:
-    kept, empty, early = [], [], []
+    kept: list[Series] = []
+    empty: list[Series] = []
+    early: list[Series] = []
     for series in panel.series:
         if np.isinf(series.y).any():
             when = series.times(int(np.isinf(series.y).argmax()), 1)[0]

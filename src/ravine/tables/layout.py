@@ -48,7 +48,7 @@ def _profile(cells: list[Row]) -> tuple[int, dict[int, Kind]]:
     width = Counter(map(len, reversed(data or looks))).most_common(1)[0][0]
     if width == 1 and 3 * len(data) < sum(row == [Kind.LABEL] for row in looks):
         return width, {}
-    kinds = {}
+    kinds: dict[int, Kind] = {}
     for column in range(width):
         seen = [row[column] for row in reversed(data) if column < len(row)]
         votes = Counter(kind for kind in seen if kind is not Kind.EMPTY).most_common(1)

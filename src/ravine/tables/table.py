@@ -55,7 +55,8 @@ def read_table(
     """
     if decimal not in (None, ".", ","):
         raise ValueError(f"decimal must be '.' or ',', not {decimal!r}")
-    markers = [str(m).strip() for m in (missing if np.ndim(missing) else [missing])]  # type: ignore[union-attr]
+    given = missing if isinstance(missing, Iterable) and not isinstance(missing, str) else [missing]
+    markers = [str(marker).strip() for marker in given]
     try:
         rows = read_rows(Path(path), encoding, sheet)
         if not rows.cells:
