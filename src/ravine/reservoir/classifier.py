@@ -49,7 +49,7 @@ class ESNClassifier(ClassifierMixin, Estimator):
 
     def __init__(
         self,
-        units: int = 300,
+        units: int = 500,
         *,
         spectral_radius: float | None = 0.9,
         leak_rate: Any = "auto",
