@@ -10,6 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from ravine import optim
+from ravine.optim.first_order import snapshot
 from tests.optim.first_order.pairs import Pair, every_rule, parameters
 
 
@@ -111,6 +112,14 @@ def test_no_stale_address_is_used(change):
     change(pair.params, pair.ours)
     change(pair.twins, pair.theirs)
     pair.step(3).check()
+
+
+@every_rule
+def test_a_torch_whose_records_cannot_be_read(name, monkeypatch):
+    monkeypatch.setattr(snapshot, "_places", tuple)
+    pair = Pair(name).step(3)
+    _replace_data(pair.params + pair.twins, None)
+    pair.step(2).check()
 
 
 def test_replaced_state_is_freed_at_once():

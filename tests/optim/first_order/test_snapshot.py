@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -43,6 +44,27 @@ def test_another_object_is_seen(other):
     snapshot = Snapshot(tensors := [torch.ones(3)])
     assert not snapshot.matches([other])
     assert not snapshot.matches([*tensors, other])
+
+
+def located(tensor, like):
+    addresses = np.zeros(1, np.int64)
+    return Snapshot([like]).locate([tensor], addresses, like.itemsize) and addresses[0]
+
+
+@pytest.mark.parametrize("shape", [(), (4,), (2, 3), (2, 1, 2, 3, 2)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.complex128])
+def test_a_like_tensor_is_located(shape, dtype):
+    like = nn.Parameter(torch.zeros(shape, dtype=dtype))
+    view = torch.zeros(3, *shape, dtype=dtype)[2]
+    assert located(view, like) == view.data_ptr()
+
+
+def test_an_unlike_tensor_is_not():
+    like, freed = torch.ones(3, 3), torch.ones(3, 3)
+    freed.untyped_storage().resize_(0)
+    layouts = [like.T, like[:2], like[None], like[0], like.to_sparse(), like._neg_view(), freed]
+    for other in [None, *layouts, like.int(), like.double(), like.to("meta"), Subclass(like)]:
+        assert not located(other, like)
 
 
 def test_training_is_no_change():

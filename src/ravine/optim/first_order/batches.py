@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 
-from . import devices, kernel, memory, shards
+from . import codegen, devices, kernel, memory, shards
 from .recipe import COUNTERS, Group, Recipe
 from .snapshot import Snapshot
 
@@ -77,18 +77,22 @@ class Batch:
         return True
 
     def _gather(self, states: States) -> None:
-        self.tensors = self._parts(self.params, self.params).copy()
+        self.tensors = tensors = self.params.copy()
         self.states = [*map(states.get, self.params)] if self.keys else []
-        for key, getter in zip(self.keys, self.getters, strict=True):
-            column = [*map(getter, self.states)]
-            self.tensors += column if key in COUNTERS else self._parts(column, self.params)
+        for getter in self.getters:
+            tensors += map(getter, self.states)
+        if self.sharded:
+            counts = [key in COUNTERS for key in ("param", *self.keys) for _ in self.params]
+            rows = zip(tensors, itertools.cycle(self.params), counts)
+            self.tensors = [t if counter else shards.local(t, p) for t, p, counter in rows]
 
-    def _parts(self, tensors: list[Any], params: list[Tensor]) -> list[Any]:
-        return [*map(shards.local, tensors, params)] if self.sharded else tensors
+    def _active_gradients(self) -> list[Any]:
+        grads = [*map(_gradient, self.active)]
+        return [*map(shards.local, grads, self.active)] if self.sharded else grads
 
     def _gradients(self) -> list[Tensor]:
         """Those of the active parameters, which are chosen again if any has changed its layout."""
-        grads = self._parts([*map(_gradient, self.active)], self.active)
+        grads = self._active_gradients()
         woken = self.idle and any(p.grad is not None and self._is_active(p) for p in self.idle)
         return self._select() if woken or not self.gradient_layouts.check(*grads) else grads
 
@@ -99,7 +103,7 @@ class Batch:
         self.chosen = [*map(self._is_active, self.params)]
         self.active = [*itertools.compress(self.params, self.chosen)]
         self.idle = [*itertools.compress(self.params, map(operator.not_, self.chosen))]
-        grads = self._parts([*map(_gradient, self.active)], self.active)
+        grads = self._active_gradients()
         self.gradient_layouts = _guard(grads)
         return grads
 
@@ -115,17 +119,28 @@ class CpuBatch(Batch):
         self.dtypes = memory.real_types([theta, theta, *state])
         self.lengths = np.array([each.nbytes for each in self.tensors])
         self.table = np.zeros((len(params), len(self.dtypes)), np.int64)  # θ, g and the state
+        self.gradient_addresses, self.itemsize = self.table[:, 1], theta.itemsize
+        self.loop = codegen.NO_LOOP
         self._follow()
 
     def update(self, recipe: Recipe, group: Group) -> list[Tensor]:
-        addresses = [*map(_address, self._gradients())]
-        if not all(addresses):  # the memory of a gradient has been freed
-            addresses = [*map(_address, self._select())]
-        table = self.table[self.rows] if self.idle else self.table
-        table[:, 1] = addresses
-        kernel.launch(recipe, self.dtypes, table, self.sizes, self.total, in_order=self.in_order)
+        # This list keeps the gradients alive, should another thread drop them meanwhile.
+        grads, table = [*map(_gradient, self.params)], self.table
+        if self.idle or not self.snapshot.locate(grads, self.gradient_addresses, self.itemsize):
+            grads, table = self._locate_through_torch()
+        if recipe.settings != self.loop.settings:
+            self.loop = codegen.compiled(recipe, self.dtypes)
+        kernel.launch(self.loop, table, self.sizes, self.total, in_order=self.in_order)
         torch.autograd.graph.increment_version(self.active)  # so autograd notices stale graphs
         return self.idle
+
+    def _locate_through_torch(self) -> tuple[list[Tensor], np.ndarray]:
+        grads = self._gradients()
+        if not all(addresses := [*map(_address, grads)]):  # the memory of one has been freed
+            addresses = [*map(_address, grads := self._select())]
+        table = self.table[self.rows]
+        table[:, 1] = addresses
+        return grads, table
 
     def _follow(self) -> bool:
         """Enter the addresses of θ and the state. False if the memory of any has been freed."""

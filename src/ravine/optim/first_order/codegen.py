@@ -6,8 +6,9 @@ on disk.
 
 import functools
 import platform
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from llvmlite import ir
 from numba.core import cgutils, types
@@ -34,6 +35,16 @@ _FIXED = (bool, str, type(None))  # settings of these types are compiled in
 _libraries: dict[Any, tuple[Any, int]] = {}
 
 
+class Loop(NamedTuple):
+    address: int
+    numbers: np.ndarray  # the numeric settings, in the order in which it reads them
+    settings: dict[str, Any]  # all of them, with any tensor's present value in its place
+    width: int  # bytes of operands for each element
+
+
+NO_LOOP = Loop(0, np.empty(0), {}, 0)
+
+
 @functools.cache
 def supports(dtype: torch.dtype) -> bool:
     """Whether loops can be compiled for this type on this processor."""
@@ -42,14 +53,16 @@ def supports(dtype: torch.dtype) -> bool:
     return dtype in _STORED_AS or dtype in (torch.complex64, torch.complex128)
 
 
-def compiled(recipe: Recipe, dtypes: tuple[torch.dtype, ...]) -> tuple[int, list[float]]:
-    """The address of the recipe's loop for operands of these types, and the numbers it reads."""
+def compiled(recipe: Recipe, dtypes: tuple[torch.dtype, ...]) -> Loop:
+    """The recipe's loop for operands of these types."""
     settings = recipe.settings
     fixed = [value if type(value) in _FIXED else float for value in settings.values()]
     key = (recipe.rule, dtypes, *recipe.state, *settings, *fixed)
     if (found := _libraries.get(key)) is None:
         found = _libraries.setdefault(key, _compile(recipe, dtypes))
-    return found[1], [float(value) for value in settings.values() if type(value) not in _FIXED]
+    numbers = {name: float(value) for name, value in settings.items() if type(value) not in _FIXED}
+    width = len(dtypes) * dtypes[0].itemsize
+    return Loop(found[1], np.array([*numbers.values()]), settings | numbers, width)
 
 
 @intrinsic

@@ -7,15 +7,13 @@ import torch
 from ravine import jit
 
 from . import codegen
-from .recipe import Recipe
 
 _BYTES_WORTH_THREADS = 400_000  # below this, waking the pool costs more than it saves
 _ALIGNMENT = 64  # threads divide a tensor at a multiple of this, so they share no cache line
 
 
 def launch(
-    recipe: Recipe,
-    dtypes: tuple[torch.dtype, ...],
+    loop: codegen.Loop,
     addresses: np.ndarray,
     sizes: np.ndarray,
     total: int,
@@ -23,10 +21,9 @@ def launch(
     in_order: bool = False,
 ) -> None:
     """Update `total` elements: `sizes[i]` of them at the operands in row i of `addresses`."""
-    loop, numbers = codegen.compiled(recipe, dtypes)
-    small = total * len(dtypes) * dtypes[0].itemsize < _BYTES_WORTH_THREADS
+    small = total * loop.width < _BYTES_WORTH_THREADS
     threads = 1 if small or in_order else torch.get_num_threads()
-    _sweep(threads, loop, addresses, sizes, np.array(numbers), total, threads)
+    _sweep(threads, loop.address, addresses, sizes, loop.numbers, total, threads)
 
 
 def _share(

@@ -55,7 +55,7 @@ def update_one(recipe: Recipe, operands: Sequence[Tensor]) -> None:
     """Run the kernel on one parameter's θ, g and state, which must line up."""
     size = real_size(operands[0])
     addresses = np.array([[each.data_ptr() for each in operands]], np.int64)
-    kernel.launch(recipe, real_types(operands), addresses, np.array([size]), size)
+    kernel.launch(codegen.compiled(recipe, real_types(operands)), addresses, np.array([size]), size)
     torch.autograd.graph.increment_version(operands[0])
 
 
