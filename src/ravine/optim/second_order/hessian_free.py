@@ -23,7 +23,6 @@ Source = Closure | Objective
 CURVATURES: dict[str, type[Curvature]] = {"ggn": GGN, "hessian": Hessian}
 FIRST_DAMPING = 0.01  # of the curvature along the first gradient
 WARM_START = 0.95
-NOISY = 0.5
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ class HessianFree(SecondOrder):
         damping: the first λ. By default it is set from the curvature, whatever the loss's scale.
         structural_damping: μ. Where the closure returns hidden states, ½λμ times the mean
             square of their change is added to the model.
-        max_cg_iterations: a fixed limit, in place of one that adapts between 1 and 250.
+        max_cg_iterations: a fixed limit, in place of one that adapts between 2 and 250.
 
     >>> optimizer = HessianFree(model.parameters())
     >>> optimizer.step(lambda: (loss_fn(outputs := model(x), y), outputs))
@@ -71,7 +70,7 @@ class HessianFree(SecondOrder):
         *,
         lr: float = 1.0,
         damping: float | None = None,
-        structural_damping: float = 100.0,
+        structural_damping: float = 1e5,
         max_cg_iterations: int | None = None,
     ) -> None:
         defaults = {
@@ -167,7 +166,7 @@ class HessianFree(SecondOrder):
         solution = conjugate_gradient(
             lambda v: G.product(v, structural).addcmul_(shift, v),
             -problem.gradient,
-            state.get("direction") if noisy < NOISY else None,
+            state.get("direction") if noisy < noise.NOISY else None,
             precondition=self._preconditioner(G, shift, structural, state),
             quadratic=lambda v: G.quadratic(v, structural) + float(v.dot(shift * v)),
             max_iterations=round(state["depth"]),

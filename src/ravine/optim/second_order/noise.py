@@ -10,6 +10,7 @@ from torch import Tensor
 from ravine.optim.second_order.base import State
 
 MEMORY = 0.8  # of the running averages
+NOISY = 0.5  # the noise above which data counts as changing
 OVERFIT = 0.1  # the share of the loss that a step may gain on its own batch alone
 PRIOR = 2.0
 FIRST_DEPTH, MAX_DEPTH, DEPTH_GROWTH = 3.0, 250.0, 1.25
@@ -42,4 +43,4 @@ def least_damping(false_gain: float, origin: Tensor, step: Tensor) -> float:
 def adapted_depth(depth: float, false_gain: float, value: float, useful: bool) -> float:
     """The limit on CG iterations: it grows while the last ones help and little noise is fitted."""
     deeper = useful and false_gain <= OVERFIT * abs(value)
-    return min(depth * DEPTH_GROWTH, MAX_DEPTH) if deeper else max(depth / DEPTH_GROWTH, 1.0)
+    return min(depth * DEPTH_GROWTH, MAX_DEPTH) if deeper else max(depth / DEPTH_GROWTH, 2.0)
