@@ -1,6 +1,6 @@
 """Forecasts beside statsforecast's, on M3 and M4 series that were not tuned on.
 
-The peers take about ten minutes. Name a folder in BENCHMARK_CACHE to keep their forecasts.
+The peers take about a quarter of an hour. Name a folder in BENCHMARK_CACHE to keep their forecasts.
 """
 
 import os
@@ -36,10 +36,9 @@ def run(data: Path | None) -> Iterator[Result]:
         unaided = competition.mase(forecast(competition, "auto")[0]).mean()
         yield Result(f"{name}, with no season given and no dates", unaided, "MASE")
         for level, rows in zip(LEVELS, (slice(1, 3), slice(3, 5)), strict=True):
-            covered = competition.coverage(*ours[rows])
-            peer_covered = competition.coverage(*theirs["AutoETS"][rows])
-            what = f"{name}, inside the {level}% interval"
-            yield Result(what, covered, "%", "AutoETS", peer_covered, higher_is_better=True)
+            for who, values in (("ravine", ours), ("AutoETS", theirs["AutoETS"])):
+                covered = competition.coverage(*values[rows])
+                yield Result(f"{name}, inside {who}'s {level}% interval", covered, "%")
 
 
 def forecast(competition: Competition, season: int | str) -> np.ndarray:

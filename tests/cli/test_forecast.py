@@ -97,6 +97,12 @@ def test_conflicting_rows_are_named_by_date_and_line(command):
         command(CLEAN + "2013-02,7\n")
 
 
+@pytest.mark.parametrize("separator", ["\n", ","])
+def test_bare_numbers_down_or_across(command, separator):
+    result = command(separator.join(map(str, range(10, 30))), "--horizon", "2")
+    np.testing.assert_allclose(parsed(result)["forecast"], [30, 31], atol=0.01)
+
+
 def test_item_numbers_keep_their_zeros(command):
     text = "item_id,ds,y\n" + "".join(f"{n},{t},{t}\n" for n in ("007", "010") for t in range(9))
     assert parsed(command(text, "--horizon", "1"))["unique_id"].tolist() == ["007", "010"]

@@ -1,5 +1,7 @@
 """The shapes that data comes in, and the dates that forecasts go out with."""
 
+from decimal import Decimal
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -22,6 +24,10 @@ DATED = {
     "series": VISITORS,
     "periods": VISITORS.to_period("M"),
     "nullable": VISITORS.astype("Int64"),
+    "decimals": VISITORS.map(Decimal),
+    "dict of series": {"park": VISITORS},
+    "dict of columns": LONG.to_dict("list"),
+    "two-level columns": pd.DataFrame({("park", "visitors"): VISITORS}),
     "newest first": VISITORS[::-1],
     "long": LONG,
     "shuffled": LONG.sample(frac=1, random_state=0),
@@ -107,6 +113,8 @@ def test_the_data_is_neither_changed_nor_kept():
 REFUSED = {
     "no values": [],
     "there are no values": [np.nan, np.nan],
+    "no values to forecast": pd.DataFrame(),
+    "they are datetime64": VISITORS.index.to_numpy(),
     "infinite at 1": [1, np.inf, 3],
     "must hold real numbers": ["a", "b"],
     "complex": np.array([1j, 2]),

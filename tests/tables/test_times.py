@@ -31,6 +31,10 @@ def test_quarters(form):
     assert list(parse_dates([form.format(date) for date in QUARTERS])) == list(QUARTERS)
 
 
+def test_financial_years_are_not_months():
+    assert parse_dates(["2009-10", "2010-11", "2011/2012"]).year.tolist() == [2009, 2010, 2011]
+
+
 def test_dates_that_are_regular_either_way_need_the_option():
     cells = ["01/02/2024", "02/02/2024", "03/02/2024", "04/02/2024"]
     with pytest.raises(ValueError, match="--day-first or --month-first"):

@@ -26,8 +26,6 @@ class Columns(NamedTuple):
 
 
 def find_columns(frame: pd.DataFrame, column: Hashable | None, day_first: bool | None) -> Columns:
-    if frame.columns.has_duplicates:
-        raise ValueError(f"two columns are named {frame.columns[frame.columns.duplicated()][0]!r}")
     frame = _unstack_calendar(expose_index(frame))
     times = find_times(frame, day_first)
     rest = frame.drop(columns=times.columns) if times else frame

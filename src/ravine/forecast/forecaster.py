@@ -12,11 +12,12 @@ import pandas as pd
 from ravine.forecast import backtest, output, saving
 from ravine.forecast.calendar import show
 from ravine.forecast.echo import draw_reservoirs
+from ravine.forecast.inputs import to_panel
 from ravine.forecast.model import WINDOW, predict
 from ravine.forecast.parallel import run_all
 from ravine.forecast.regressors import align_future, past_regressors
 from ravine.forecast.seasons import find_seasons
-from ravine.forecast.series import Panel, Series, list_names, to_panel
+from ravine.forecast.series import Panel, Series, list_names
 from ravine.reservoir import Ensemble, Reservoir, checks
 
 MAX_HORIZON = 100_000
@@ -100,13 +101,13 @@ class Forecaster:
         ]
         values = np.hstack(self._predict(jobs, levels))
         times = [each.times(len(each.y), horizon) for each in series]
-        plain = isinstance(times[0], np.ndarray)
+        plain = all(isinstance(t, np.ndarray) and t.dtype == times[0].dtype for t in times)
         names = ["forecast", *(f"{side}-{level:g}" for level in levels for side in ("lo", "hi"))]
         ids = pd.Index([each.name for each in series], tupleize_cols=False)
         return pd.DataFrame(
             {
                 "unique_id": ids.repeat(horizon),
-                "ds": np.concatenate(times) if plain else pd.Index(times[0]).append(times[1:]),
+                "ds": np.concatenate(times) if plain else pd.concat(map(pd.Series, times)).array,
                 **dict(zip(names, values, strict=True)),
             }
         )

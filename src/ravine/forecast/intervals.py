@@ -1,4 +1,4 @@
-"""How far the truth may lie from a forecast. The constants are fitted to real and simulated series."""
+"""How far the truth may lie from a forecast. The constants are fitted to real series."""
 
 import functools
 

@@ -10,8 +10,10 @@ from pandas.api.types import is_numeric_dtype
 
 from ravine.forecast.calendar import show
 from ravine.forecast.columns import expose_index
+from ravine.forecast.frames import group_rows
+from ravine.forecast.inputs import with_written_names
 from ravine.forecast.seasons import bridge
-from ravine.forecast.series import Panel, Series, group_rows, with_written_names
+from ravine.forecast.series import Panel, Series
 from ravine.tables import Table, find_column, find_times, read_table
 
 

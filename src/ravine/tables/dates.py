@@ -44,6 +44,8 @@ def parse_dates(
     """
     codes, texts = pd.factorize(np.asarray(cells, dtype=object))
     texts = pd.Series([plain(str(text)) for text in texts], dtype=object)
+    if len(texts) > 2 and all(map(_is_year_span, texts)):
+        texts = texts.str[:4] + "-01"
     dates = _parse_iso(texts)
     if dates is None:
         dates = _parse_written(texts.tolist(), day_first)
@@ -68,6 +70,12 @@ def parse_clock(cells: pd.Series) -> pd.TimedeltaIndex:
     codes, texts = pd.factorize(cells.to_numpy(object), use_na_sentinel=False)
     parts = pd.Series([plain(str(text)).lower() for text in texts]).str.extract(f"^{CLOCK}$")
     return _clock(parts).where(parts["hour"].notna().to_numpy())[codes]
+
+
+def _is_year_span(text: str) -> bool:
+    """A financial or school year such as 2011/12, which is dated by the year it begins in."""
+    span = re.fullmatch(r"(\d{4})[-/–](?:\d\d)?(\d\d)", text)
+    return span is not None and (int(span[1]) + 1) % 100 == int(span[2])
 
 
 def _parse_iso(texts: pd.Series) -> pd.DatetimeIndex | None:
