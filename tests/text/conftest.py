@@ -16,7 +16,7 @@ def sentences(count, seed=0):
         verb += "s" * (subject in ("he", "she"))
         place = rng.choice(places)
         aside = f" (on {rng.randint(1, 28)} May 19{rng.randint(10, 99)})" * (rng.random() < 0.4)
-        lines.append(f"In {place} {subject} {verb}{aside} for fun with {place}rs.\n")
+        lines.append(f"In {place} {subject} {verb} with {place}rs{aside}.\n")
     return "".join(lines)
 
 

@@ -107,7 +107,7 @@ def test_a_stream_is_the_sample_of_the_same_seed(model):
 
 def test_samples_can_stop_at_the_end_of_a_line(model):
     lines = model.samples(20, line=True, temperature=0.5, seed=0)
-    assert all(line.startswith("In ") and line.endswith("rs.") for line in lines)
+    assert all(line.startswith("In ") and line.endswith(".") for line in lines)
     assert len(set(lines)) > 10 and "\n" not in "".join(lines)
 
 

@@ -50,7 +50,7 @@ def _priming(corpus: str) -> Contrast:
     counts = Counter(word[0] for word in words)
     places = defaultdict(list)
     for i, cue in enumerate(words):
-        for target in words[i + 2 : i + _NEAR]:
+        for target in words[i + 1 : i + _NEAR]:
             if cue[0] != target[0] and target.start() - cue.end() in range(10, 60):
                 places[cue[0], target[0]].append((cue, target))
     often = [pair for pair, found in places.items() if len(found) >= 5]

@@ -97,8 +97,10 @@ class StreamLearner(Learner):
 
     def _optimizer(self) -> torch.optim.Optimizer:
         recipe, network = self.recipe, self.network
+        # A factor's rows scale the whole transition, so they get no extra rate, and do decay.
         tables = network.input_matrices(dense=False)
-        outer = [param for param in network.output.parameters() if param.ndim > 1]
+        factors, tables = tables[:-1], tables[-1:]
+        outer = factors + [param for param in network.output.parameters() if param.ndim > 1]
         vectors = [param for param in network.parameters() if param.ndim == 1]
         hidden = [p for p in network.parameters() if p not in {*tables, *outer, *vectors}]
         groups: list[dict[str, Any]] = [
@@ -127,6 +129,8 @@ class WindowLearner(Learner):
     def arguments(self) -> dict[str, Any]:
         recipe = self.recipe
         options = {"lr": recipe.lr, "weight_decay": recipe.weight_decay}
+        if recipe.optimizer == "hf":  # on batches this small, deeper solves only fit their noise
+            options["max_cg_iterations"] = 1
         optimizer = optim.create(recipe.optimizer, self.network, **options)
         return {"forward": self.forward, "data": self.draw, "optimizer": optimizer} | {
             "batch_size": recipe.batch_size,

@@ -119,7 +119,7 @@ class Network(nn.Module):
         with torch.no_grad():
             for layer in network.output.children():
                 layer.weight.mul_(0.1)
-                layer.bias.fill_(float(self.output.tokens.bias.min()))
+                layer.bias.fill_(float(self.output.tokens.bias.mean()))
             for name, value in network.state_dict().items():
                 if name in old:
                     value[: len(old[name])] = old[name]

@@ -16,15 +16,16 @@ from ravine.training.budget import Budget
 
 SECOND_ORDER = ("hf", "lm", "lbfgs", "cg", "newton", "diagonal-newton")
 
-_RATES = {"muon": 0.03, "sgd": 1.0, "momentum": 0.2, "nesterov": 0.2, "adagrad": 0.05}
+_RATES = {"muon": 0.03, "sgd": 4.0, "momentum": 1.0, "nesterov": 1.0, "adagrad": 0.05}
 _RATES |= {"adadelta": 1.0, "rmsprop": 0.002, "adamax": 0.01, "diagonal-newton": 0.05}
 _ADAM_RATE = 0.006
-_TOUCHY = {"rnn": 0.25, "mrnn": 0.4}  # with no gates to hold them back, they need smaller steps
+_TOUCHY = {"rnn": 0.25, "mrnn": 0.5, "mlstm": 0.7}  # their states blow up at an LSTM's rate
+_SHORTEST_MEMORY = 150  # steps
 
 _MOST_STATE = 200_000_000  # batch × length × units, each of which takes about 50 bytes
 
-_WORK_A_SECOND = 10e9  # weights × tokens that one thread trains on, roughly
-_TOKENS_A_WEIGHT = 10  # the ratio that gives the lowest loss for a given amount of work
+_WORK_A_SECOND = 12e9  # weights × tokens that one thread trains on, roughly
+_TOKENS_A_WEIGHT = 12  # the ratio that gives the lowest loss for a given amount of work
 _WEIGHTS_A_TOKEN = 1.0  # of the corpus, beyond which a larger model only overfits
 
 
@@ -87,10 +88,10 @@ class Job:
             raise ValueError(f"a step would hold {values:,} states; the limit is {_MOST_STATE:,}")
         steps = self.budget.steps or self._tokens(architecture.work()) / per_step
         epochs = steps * per_step / self.corpus
-        lr, decay = self._rates(architecture.model, steps, epochs)
+        lr = given.get("lr", self._rate(architecture, steps))
         chosen = {
             "lr": lr,
-            "weight_decay": decay,
+            "weight_decay": self._weight_decay(lr, steps, epochs),
             "dropout": 0.0 if self.optimizer in SECOND_ORDER else self._dropout(epochs),
             "batch_size": batch,
             "sequence_length": length,
@@ -107,20 +108,27 @@ class Job:
 
     def _tokens(self, work: int) -> float:
         """That a budget in seconds pays for."""
-        share = 1 / 8 if self.optimizer in SECOND_ORDER else 1
+        share = 1 / 3 if self.optimizer in SECOND_ORDER else 1
         return share * (self.budget.seconds or 0) * torch.get_num_threads() * _WORK_A_SECOND / work
 
     def _batch(self, work: int) -> tuple[int, int]:
         if self.optimizer in SECOND_ORDER:
-            return 128, 40
-        batch, length = (32, 32) if work < 400_000 else (64, 32)
+            return 64, 48
+        batch, length = (32, 32) if work < 200_000 else (48, 32) if work < 500_000 else (64, 32)
         return min(batch, max(1, self.corpus // (4 * length))), length
 
-    def _rates(self, model: str, steps: float, epochs: float) -> tuple[float, float]:
+    def _rate(self, architecture: Architecture, steps: float) -> float:
         if self.optimizer in SECOND_ORDER:
-            return _RATES.get(self.optimizer, 1.0), 0.0
-        lr = _RATES.get(self.optimizer, _ADAM_RATE) * _TOUCHY.get(model, 1)
-        return lr, 0.1 if self.optimizer in ("muon", "adamw") else 0.0
+            return _RATES.get(self.optimizer, 1.0)
+        # The rates are for 192 units and 650 steps. Wider and longer runs want less.
+        scale = min(1, (192 / architecture.size) ** 0.5) * min(1, (650 / steps) ** 0.2)
+        scale *= _TOUCHY.get(architecture.model, 1) * (2 / 3 if architecture.embedding else 1)
+        return _RATES.get(self.optimizer, _ADAM_RATE) * scale
+
+    def _weight_decay(self, lr: float, steps: float, epochs: float) -> float:
+        """Decay makes weights forget in 1 / (lr · decay) steps: half the run, or one epoch."""
+        memory = max(_SHORTEST_MEMORY, steps / max(2, epochs))
+        return 1 / (lr * memory) if self.optimizer in ("muon", "adamw") and lr > 0 else 0.0
 
     def _dropout(self, epochs: float) -> float:
         return round(min(0.5, max(0.0, 0.15 * math.log(epochs / 2))), 2)

@@ -20,7 +20,7 @@ class Split:
         self._ids = ids
         source = ids if validation is None else validation
         wanted = min(len(ids) // 20, _MOST_HELD) if validation is None else _MOST_VALIDATED
-        parts = max(1, min(_PARTS, min(wanted, len(source)) // 256))
+        parts = max(1, min(_PARTS, min(wanted, len(source)) // 32))
         period, length = len(source) // parts, min(wanted, len(source)) // parts
         self._first = (period - length) // 2
         starts = self._first + period * np.arange(parts)
