@@ -4,12 +4,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+from ravine import simd
 from ravine.optim.first_order import blocked
 from ravine.optim.first_order.newton_schulz import orthogonalise
 from tests.optim.first_order.pairs import by_svd
 
 COEFFICIENTS = (3.4445, -4.775, 2.0315)
-needs_blocks = pytest.mark.skipif(not blocked.AVAILABLE, reason="needs AVX-512 bfloat16")
+needs_blocks = pytest.mark.skipif(not simd.FAST_BFLOAT16, reason="needs AVX-512 bfloat16")
 
 
 def with_spectrum(shape, decades):

@@ -17,8 +17,6 @@ from ravine import jit, linalg, simd
 from . import blocks
 from .blocks import BLOCK_BYTES, SIDE, TILE
 
-# Where there are matrix units (AMX), torch's products use them, and are left to do the work.
-AVAILABLE = "+avx512bf16" in simd.FEATURES and "+amx-bf16" not in simd.FEATURES
 _BLOCKS_WORTH_THREADS = 32  # products of two blocks; each takes a quarter of a microsecond
 _CACHE_BYTES = 1 << 19  # the panels that a thread keeps in its second-level cache
 

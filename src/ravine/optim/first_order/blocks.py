@@ -30,12 +30,11 @@ class _Pairs(Vectors):
     def __init__(self, builder: ir.IRBuilder) -> None:
         super().__init__(builder, 4)
 
-    def dot(self, total: Value, a: Value, b: Value) -> Value:
-        a, b = (self.builder.bitcast(each, _WORDS) for each in (a, b))
-        return self._x86("dpbf16ps", self.type, total, a, b)
-
     def join(self, first: Value, second: Value) -> Value:
-        halves = self._x86("cvtne2ps2bf16", _HALVES, second, first)
+        signature = ir.FunctionType(_HALVES, [self.type, self.type])
+        name = "llvm.x86.avx512bf16.cvtne2ps2bf16.512"
+        rounded = cgutils.get_or_insert_function(self.builder.module, signature, name)
+        halves = self.builder.call(rounded, [second, first])
         return self.shuffle(halves, halves, [k // 2 + k % 2 * 16 for k in range(32)])
 
     def split(self, pairs: Value) -> list[Value]:
@@ -53,12 +52,6 @@ class _Pairs(Vectors):
 
     def spread(self, number: Value) -> Value:
         return self.splat(self.builder.fptrunc(number, self.type.element))
-
-    def _x86(self, name: str, returns: ir.Type, *arguments: Value) -> Value:
-        signature = ir.FunctionType(returns, [each.type for each in arguments])
-        name = f"llvm.x86.avx512bf16.{name}.512"
-        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
-        return self.builder.call(function, arguments)
 
 
 def _half_line(v: _Pairs, block: Value, line: Value | int, half: int) -> Value:

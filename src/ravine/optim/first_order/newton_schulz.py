@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ravine import simd
+
 from . import blocked, memory
 
 
@@ -69,7 +71,7 @@ def working_type(matrix: Tensor) -> torch.dtype:
 
 
 def _suits_blocks(stack: Tensor) -> bool:
-    plain = blocked.AVAILABLE and memory.is_plain(stack)
+    plain = simd.FAST_BFLOAT16 and memory.is_plain(stack)
     return plain and stack.dtype == torch.float32 and stack.is_contiguous()
 
 

@@ -39,7 +39,7 @@ class Snapshot:
         return comparable and _compare(id(tensors), self.words, False, *self.places)
 
     def locate(self, others: list[Any], addresses: np.ndarray, itemsize: int) -> bool:
-        """Fill in where `others` start. False unless each is laid out as the tensor in its place."""
+        """Fill in where `others` start. False unless each is laid out as the one in its place."""
         return len(others) == len(addresses) <= len(self.words) and _locate(
             id(others), self.words, addresses, itemsize, id(Tensor), *self.places
         )
