@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ Source = Closure | Objective
 
 CURVATURES: dict[str, type[Curvature]] = {"ggn": GGN, "hessian": Hessian}
 FIRST_DAMPING = 0.01  # of the curvature along the first gradient
-WARM_START = 0.95
+WARM_START = 0.95  # of the last solution (Martens 2010)
 
 
 @dataclass(frozen=True)
@@ -122,25 +122,17 @@ class HessianFree(SecondOrder):
 
         solution = self._solve(problem, G, state, noisy)
         best, after = _backtrack(problem, solution)
-        slope = float(g.dot(best.x))
-        rho, found = _search(problem, best, after, slope)
+        rho, found = _search(problem, best, after)
         step = found.length * self._rates(problem.params) * best.x
+        noise.expect(state, before, _value_after(problem, step, best.x, found))
 
-        false_gain = noisy * -best.value
-        adapted = rule.adapted(damping, rho, rule.GROWTH ** (2 if rho > 0.95 else 1))
-        adapted = max(adapted, noise.least_damping(false_gain, problem.origin, best.x))
-        state["damping"] = rule.bounded(adapted, state["scale"], g)
-        useful = best is solution.iterates[-1] and solution.reason == "iteration limit"
+        state["damping"] = _adapted_damping(problem, best, rho, noisy, state)
+        wanted_more = best is solution.iterates[-1] and solution.reason == "iteration limit"
         state["depth"] = self._options["max_cg_iterations"] or noise.adapted_depth(
-            state["depth"], false_gain, before, useful
+            state["depth"], wanted_more, noisy, -best.value, before
         )
-        share = float(g.dot(step)) / (found.length * slope) if found.length * slope else 0.0
-        bend = found.value - before - found.length * slope
-        noise.expect(state, before, before + share * found.length * slope + share**2 * bend)
-        return step, StepReport(
-            float(problem.loss), damping, rho, solution.iterations, solution.reason, found.length,
-            noisy,
-        )  # fmt: skip
+        outcome = rho, solution.iterations, solution.reason, found.length, noisy
+        return step, StepReport(float(problem.loss), damping, *outcome)
 
     def _curvature(self, problem: Problem, source: Source | None) -> Curvature:
         sample = problem if source is None else Problem(source, problem.params)
@@ -178,11 +170,9 @@ class HessianFree(SecondOrder):
         self, G: Curvature, shift: Tensor, structural: float, state: State
     ) -> LinearMap | None:
         kind = preconditioning.PRECONDITIONERS.get(self._options["preconditioner"])
-        if kind is None or not isinstance(G, GGN):
-            return None
-        if preconditioning.is_due(state):
+        if kind is not None and preconditioning.is_due(state):
             preconditioning.refresh(kind, G, shift, structural, state)
-        return kind(state["inverses"], G.params)
+        return kind(state["inverses"], G.params) if kind and state["inverses"] else None
 
 
 def _backtrack(problem: Problem, solution: Solution) -> tuple[Iterate, float]:
@@ -198,7 +188,7 @@ def _backtrack(problem: Problem, solution: Solution) -> tuple[Iterate, float]:
     return best, value
 
 
-def _search(problem: Problem, best: Iterate, after: float, slope: float) -> tuple[float, Trial]:
+def _search(problem: Problem, best: Iterate, after: float) -> tuple[float, Trial]:
     """ρ, and how far to go along the iterate."""
     before = problem.value
     rounding = 4 * torch.finfo(problem.loss.dtype).eps * abs(before)
@@ -206,13 +196,33 @@ def _search(problem: Problem, best: Iterate, after: float, slope: float) -> tupl
         return 1.0, Trial(1.0, after)
     found = line_search(
         lambda length: Trial(length, problem.value_at(length * best.x)),
-        Trial(0.0, before, slope),
+        Trial(0.0, before, float(problem.gradient.dot(best.x))),
         Trial(1.0, after),
     )
     return rule.reduction_ratio(before, after, best.value), found
 
 
-def _check(options: dict) -> None:
+def _value_after(problem: Problem, step: Tensor, direction: Tensor, found: Trial) -> float:
+    """The objective after the step that `lr` leaves, from a parabola through the line search."""
+    g, before = problem.gradient, problem.value
+    slope = float(g.dot(found.length * direction))
+    share = float(g.dot(step)) / slope if slope else 1.0
+    if share == 1:
+        return found.value
+    return before + share * slope + share**2 * (found.value - before - slope)
+
+
+def _adapted_damping(
+    problem: Problem, best: Iterate, rho: float, noisy: float, state: State
+) -> float:
+    """Martens's rule, applied twice where the model was exact or useless, and kept in bounds."""
+    growth = rule.GROWTH if 0 <= rho <= 0.95 else rule.GROWTH**2
+    least = noise.least_damping(noisy, -best.value, problem.origin, best.x)
+    damping = max(rule.adapted(state["damping"], rho, growth), least)
+    return rule.bounded(damping, state["scale"], best.x)
+
+
+def _check(options: dict[str, Any]) -> None:
     choices = {
         "curvature": [*CURVATURES],
         "preconditioner": [*preconditioning.PRECONDITIONERS, None],

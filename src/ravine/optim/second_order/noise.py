@@ -11,9 +11,11 @@ from ravine.optim.second_order.base import State
 
 MEMORY = 0.8  # of the running averages
 NOISY = 0.5  # the noise above which data counts as changing
-OVERFIT = 0.1  # the share of the loss that a step may gain on its own batch alone
+OVERFIT = 0.4  # the share of the loss that a step may gain on its own batch alone
 PRIOR = 2.0
-FIRST_DEPTH, MAX_DEPTH, DEPTH_GROWTH = 3.0, 250.0, 1.25
+
+MIN_DEPTH, FIRST_DEPTH, MAX_NOISY_DEPTH, MAX_DEPTH = 2.0, 3.0, 5.0, 250.0  # CG iterations
+DEPTH_GROWTH = 1.25
 
 
 def observe(state: State, value: float) -> float:
@@ -31,16 +33,21 @@ def expect(state: State, before: float, after: float) -> None:
     state["gained"] = MEMORY * state.get("gained", 0.0) + abs(before - after)
 
 
-def least_damping(false_gain: float, origin: Tensor, step: Tensor) -> float:
+def least_damping(noise: float, gain: float, origin: Tensor, step: Tensor) -> float:
     """The λ of a Gaussian prior as wide as the weights are (MacKay 1992).
 
-    That is γ/(N‖θ‖²), where fitting γ parameters to the noise of N examples gains γ/2N.
+    That is γ/(N‖θ‖²), where fitting γ parameters to the noise of N examples gains γ/2N. Even with
+    no noise λ stays within reach of the values at which it has an effect.
     """
     size = float(origin.norm()) ** 2 + float(step.norm()) ** 2
-    return PRIOR * false_gain / size if size else 0.0
+    return PRIOR * max(noise, 1e-5) * gain / size if size else 0.0
 
 
-def adapted_depth(depth: float, false_gain: float, value: float, useful: bool) -> float:
+def adapted_depth(
+    depth: float, wanted_more: bool, noise: float, gain: float, value: float
+) -> float:
     """The limit on CG iterations: it grows while the last ones help and little noise is fitted."""
-    deeper = useful and false_gain <= OVERFIT * abs(value)
-    return min(depth * DEPTH_GROWTH, MAX_DEPTH) if deeper else max(depth / DEPTH_GROWTH, 2.0)
+    grown, most = depth * DEPTH_GROWTH, MAX_DEPTH if noise < NOISY else MAX_NOISY_DEPTH
+    if wanted_more and noise * gain <= OVERFIT * abs(value) and depth <= most:
+        return min(grown, most)
+    return max(depth / DEPTH_GROWTH, MIN_DEPTH)
