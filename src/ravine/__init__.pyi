@@ -1,3 +1,4 @@
+from . import compare as compare
 from . import curvature as curvature
 from . import forecast as forecast
 from . import nn as nn

@@ -6,7 +6,7 @@ import warnings
 
 import typer
 
-from ravine.cli import forecast, text
+from ravine.cli import compare, forecast, text
 
 app = typer.Typer(
     help="Train the networks that plain gradient descent cannot.",
@@ -17,6 +17,7 @@ app = typer.Typer(
 )
 app.add_typer(text.app, name="text")
 app.command()(forecast.forecast)
+app.command()(compare.compare)
 
 
 def main() -> None:

@@ -41,12 +41,15 @@ class Clock(event.Listener):
     """Wall time that stands still while Numba or `torch.compile` compiles or loads a kernel."""
 
     def __init__(self, elapsed: float = 0.0) -> None:
-        self._zero = time.perf_counter() - elapsed
+        self.set(elapsed)
         self._thread = threading.get_ident()
         self._depth, self._stopped_at = 0, 0.0
 
     def __call__(self) -> float:
         return time.perf_counter() - self._zero
+
+    def set(self, elapsed: float) -> None:
+        self._zero = time.perf_counter() - elapsed
 
     @contextmanager
     def listening(self) -> Iterator[None]:

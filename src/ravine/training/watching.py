@@ -13,27 +13,37 @@ _REDRAW_SECONDS = 0.2
 
 
 @contextmanager
-def progress_bar(history: History, shown: bool | None) -> Iterator[Callable[[], None]]:
-    """Yields a function to call after each step. By default the bar shows only on a terminal."""
+def bar(shown: bool | None) -> Iterator[Callable[[float, str], None]]:
+    """Yields a function of the share done and a text. By default, only a terminal shows it."""
     if not (sys.stderr is not None and sys.stderr.isatty() if shown is None else shown):
-        yield lambda: None
+        yield lambda done, text: None
         return
     from rich import console, progress
 
-    columns = progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeRemainingColumn()
-    bar = progress.Progress(
-        *columns,
-        "{task.description}",
+    with progress.Progress(
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeRemainingColumn(),
+        progress.TextColumn("{task.description}", markup=False),
         console=console.Console(stderr=True),
         auto_refresh=False,
         redirect_stdout=False,
-    )
-    task, drawn_at = bar.add_task("", total=1.0), -_REDRAW_SECONDS
+    ) as display:
+        task = display.add_task("", total=1.0)
+        yield lambda done, text: display.update(
+            task, completed=done, description=text, refresh=True
+        )
+
+
+@contextmanager
+def progress_bar(history: History, shown: bool | None) -> Iterator[Callable[[], None]]:
+    """Yields a function to call after each step."""
+    drawn_at = -_REDRAW_SECONDS
 
     def draw() -> None:
         text = f"step {history.steps}  loss {history.recent_loss():.4g}"
         text += "".join(f"  validation {last.loss:.4g}" for last in history.validation[-1:])
-        bar.update(task, completed=history.progress, description=text, refresh=True)
+        show(history.progress, text)
 
     def tick() -> None:
         nonlocal drawn_at
@@ -41,7 +51,7 @@ def progress_bar(history: History, shown: bool | None) -> Iterator[Callable[[], 
             drawn_at = history.elapsed
             draw()
 
-    with bar:
+    with bar(shown) as show:
         yield tick
         draw()
 

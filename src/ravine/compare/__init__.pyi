@@ -1,0 +1,9 @@
+from .built_in import PROBLEMS as PROBLEMS
+from .entrants import Entrant as Entrant
+from .problem import Problem as Problem
+from .problem import Setup as Setup
+from .racing import race as race
+from .report.page import write_report as write_report
+from .report.paths import write_animation as write_animation
+from .results import Results as Results
+from .tabular import table_problem as table_problem

@@ -1,0 +1,1 @@
+"""Pictures of a race's results, and the page that holds them."""
