@@ -70,11 +70,11 @@ def runs(units: int, x: np.ndarray) -> dict[str, Callable[[], object]]:
     return calls
 
 
-def classify_reservoirpy(train: list, labels: np.ndarray, test: list) -> np.ndarray:
+def classify_reservoirpy(train: list, labels: np.ndarray, test: list, seed: int) -> np.ndarray:
     """Its sequence-to-vector recipe: a readout of the last state."""
     from reservoirpy import nodes
 
-    reservoir = nodes.Reservoir(500, sr=0.9, lr=0.1, seed=0)
+    reservoir = nodes.Reservoir(500, sr=0.9, lr=0.1, seed=seed)
 
     def last_states(sequences: list) -> np.ndarray:
         reservoir.run(sequences[0])

@@ -89,7 +89,7 @@ def _fits(units: int, x: np.ndarray, y: np.ndarray) -> Iterator[tuple[str, Resul
 
 
 def _beside_fastest(ours: Calls, theirs: Calls) -> tuple[str, dict[str, float]]:
-    """The fastest peer, and median milliseconds. Calls take seconds, so slow peers run only once."""
+    """The fastest peer, and median milliseconds. Calls take seconds, so slow peers run once."""
     times = {name: [_milliseconds(call)] for name, call in theirs.items()}
     close = {name: theirs[name] for name in theirs if times[name][0] < 1.3 * min(times.values())[0]}
     for calls in ours, close | ours, close | ours:
@@ -150,11 +150,15 @@ def chaos() -> Iterator[Result]:
         series = mackey_glass(9000, seed)
         model, origins = ESNGenerator(1000, random_state=seed).fit(series[:3000]), range(50)
         ends = [4000 + 95 * origin for origin in origins]
-        misses = [model.generate(84, history=series[e - 1000 : e])[-1] - series[e + 83] for e in ends]
+        misses = [
+            model.generate(84, history=series[e - 1000 : e])[-1] - series[e + 83] for e in ends
+        ]
         errors.append(np.log10(np.mean(np.square(misses)) / series.var()) / 2)
 
         series = lorenz(12_000, seed)
-        valid.append(_valid_time(ESNGenerator(random_state=seed).fit(series[:5000]).generate, series))
+        valid.append(
+            _valid_time(ESNGenerator(random_state=seed).fit(series[:5000]).generate, series)
+        )
         peer_valid.append(_valid_time(peers.generator_resdag(series[:5000], seed), series))
     yield from _median_and_worst("Mackey-Glass 17, NRMSE at step 84", "log10", errors)
     peer = "resdag", statistics.median(peer_valid)
@@ -176,7 +180,8 @@ def vowels(data: Path | None) -> Iterator[Result]:
     labels, truth = (np.repeat(range(9), n) for n in (30, [31, 35, 88, 44, 29, 24, 40, 50, 29]))
     models = (ESNClassifier(random_state=seed).fit(train, labels) for seed in range(100, 120))
     ours = [100 * model.score(test, truth) for model in models]
-    theirs = 100 * np.mean(peers.classify_reservoirpy(train, labels, test) == truth)
+    guesses = (peers.classify_reservoirpy(train, labels, test, seed) for seed in SEEDS)
+    theirs = statistics.median(100 * np.mean(each == truth) for each in guesses)
     yield from _median_and_worst("Japanese vowels", "%", ours, "ReservoirPy", theirs, higher=True)
 
 

@@ -173,7 +173,7 @@ class ESNClassifier(ClassifierMixin, Estimator):
 
     def _to_stored(self) -> tuple[Arrays, dict[str, Any]]:
         classes = [each.item() if isinstance(each, np.generic) else each for each in self.classes_]
-        notes = {"classes": classes, "class_type": self.classes_.dtype.str}
+        notes: dict[str, Any] = {"classes": classes, "class_type": self.classes_.dtype.str}
         notes |= {"pooling": self.pooling_, "ridge": self.ridge_, "from_table": self._from_table}
         return self._model.to_arrays() | {"weights": self._weights}, notes
 

@@ -106,7 +106,7 @@ class ESNGenerator(Estimator):
         return self
 
     def generate(self, steps: int, *, history: Any = None) -> np.ndarray:
-        """The values that follow the last training series, or `history`. The model is not changed."""
+        """What follows the last training series, or `history`. The model is not changed."""
         check_is_fitted(self)
         steps, model = checks.integer("steps", steps, 0), self._model
         weights, start, level = self._readouts[0], model.end, self._level

@@ -63,9 +63,11 @@ class Learner:
 
     def _may_follow(self, x: np.ndarray) -> bool:
         """Whether training saw one sequence, and `x` is not that sequence again."""
+        if len(self.xs) > 1:
+            return False
         rows = min(len(x), len(self.xs[0]))
         distance = np.abs(x[:rows] - self.xs[0][:rows]) / self.model.x.deviation
-        return len(self.xs) == 1 and distance.max() > 1e-4  # a pipeline may round differently
+        return bool(distance.max() > 1e-4)  # a pipeline may round differently
 
     def _start_over(self, xs: Sequences, ys: Sequences) -> None:
         scalings = (Scaling.of(xs), Scaling.of(ys)) if self.provisional else self._scalings()

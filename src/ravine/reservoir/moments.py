@@ -5,7 +5,6 @@ min ‖[features, 1]·w − targets‖² + strength·‖w‖², with the interce
 """
 
 import copy
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Self
@@ -23,6 +22,7 @@ Split = tuple["Moments", "Moments"]  # to train on, and held out
 
 class Moments(ABC):
     WEAKEST: int  # the lowest power of ten of strength / `scale` that the form can resolve
+    PROBES: int  # strengths that a search opens with: a wide range has more than one valley
 
     def __init__(self, features: int, outputs: int) -> None:
         self.features, self.outputs = features, outputs
@@ -69,7 +69,7 @@ class Moments(ABC):
 class Gram(Moments):
     """The lower triangle of tableᵀ·table. The fastest form, but it squares the condition number."""
 
-    WEAKEST = -15
+    WEAKEST, PROBES = -14, 1
 
     def add(self, table: np.ndarray) -> None:
         self.matrix = blas.dsyrk(1.0, table.T, 1.0, self.matrix, lower=True, overwrite_c=True)
@@ -103,7 +103,7 @@ class Gram(Moments):
 class Triangle(Moments):
     """R of the table's QR factorisation. It resolves the tiny ridges that noise-free data wants."""
 
-    WEAKEST = -29
+    WEAKEST, PROBES = -29, 10
 
     def add(self, table: np.ndarray) -> None:
         self._append(table, triangular=False)
@@ -153,13 +153,22 @@ def leave_each_out(parts: Sequence[Moments], count: int | None = None) -> list[S
 def best_strength(splits: Sequence[Split], within: float) -> float:
     """The strength with the least error on each split's second part, to `within` powers of ten.
 
-    It bisects on the error's slope, which one factorisation gives, where comparing errors takes two.
+    It bisects on the error's slope, which takes one factorisation; comparing errors takes two.
     """
-    scale, low, high = splits[0][0].scale(), float(splits[0][0].WEAKEST), float(STRONGEST)
-    for _ in range(math.ceil(math.log2((high - low) / (2 * within)))):
-        middle = (low + high) / 2
-        error, slope = np.sum([_error_and_slope(*s, scale * 10**middle) for s in splits], axis=0)
-        low, high = (low, middle) if slope > FLAT * error else (middle, high)
+    form, scale = splits[0][0], splits[0][0].scale()
+    tried: dict[float, tuple[float, float]] = {}
+    low, high, count = float(form.WEAKEST), float(STRONGEST), form.PROBES
+    while high - low > 2 * within:
+        width = (high - low) / (count + 1)
+        powers = [low + width * (k + 1) for k in range(count)]
+        for power in powers:
+            tried[power] = np.sum([_error_and_slope(*s, scale * 10**power) for s in splits], axis=0)
+        middle, best = (min(each, key=lambda power: tried[power][0]) for each in (powers, tried))
+        error, slope = tried[middle]
+        # A slope may lead into a shallow valley, so turn back to a point that was clearly lower.
+        weaker = best < middle if error > 1.1 * tried[best][0] else slope > FLAT * error
+        low, high = (middle - width, middle) if weaker else (middle, middle + width)
+        count = 1
     return scale * 10 ** ((low + high) / 2)
 
 

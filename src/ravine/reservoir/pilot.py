@@ -21,7 +21,9 @@ RECENT_PAST = {"spectral_radius": 0.4}
 LONG_MEMORY = {"spectral_radius": 0.99, "leak_rate": 1.0, "input_scale": 0.03, "bias": 0.05}
 SLOW, SLOWER = ({"spectral_radius": 1.0, "leak_rate": leak} for leak in (0.3, 0.06))
 FEEDBACK = {"feedback_scale": 0.2}  # of the input scale: more would crowd out the inputs
+LATCH = {"feedback_scale": 1.0, "input_scale": 1.5, "spectral_radius": 0.4, "leak_rate": 1.0}
 CLEARLY = 0.9  # the share of the error to which a change must cut it
+BY_FAR = 0.6  # the same for feedback, as a loop is less forgiving
 NEGLIGIBLE, POOR = 1e-8, 0.5  # shares of the targets' variance
 FEWEST_ROWS = 112
 
@@ -66,7 +68,9 @@ def _explore(search: Search, may_feed_back: bool) -> None:
     if not (slow or search.attempt(RECENT_PAST, CLEARLY)) or search.least > POOR:
         search.attempt(LONG_MEMORY, CLEARLY)
     if may_feed_back:
-        search.attempt(FEEDBACK, 0.6)  # a loop is less forgiving, so it must win by more
+        search.attempt(FEEDBACK, BY_FAR)
+        if slow:  # perhaps the output holds a state for longer than any reservoir can
+            search.attempt(LATCH, BY_FAR)
 
 
 def _held_out_error(model: Driven, xs: Sequences, ys: Sequences, washouts: list[int]) -> float:

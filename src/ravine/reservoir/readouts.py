@@ -19,6 +19,8 @@ SHORTEST_BLOCK = 4
 class Readout(ABC):
     """y = [features, 1] @ weights. The result does not depend on how the rows are chunked."""
 
+    ridge_: float  # the penalty behind `weights`
+
     def __init__(self) -> None:
         self.rows = 0
         self.parts: list[Any] = []

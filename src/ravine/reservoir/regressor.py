@@ -82,7 +82,7 @@ class ESNRegressor(RegressorMixin, Estimator):
     def partial_fit(self, X: Any, y: Any) -> Self:
         """Learn from the next stretch of the last sequence, or from a list of new sequences.
 
-        The first call fixes the scaling, if it has 16 rows or more. Otherwise the result is `fit`'s.
+        The first call fixes the scaling, given 16 rows. That aside, the result is `fit`'s.
         """
         first = not hasattr(self, "learner_")
         learner = self._new_learner() if first else self.learner_

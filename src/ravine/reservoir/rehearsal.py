@@ -59,7 +59,7 @@ class Rehearsal:
         return min(len(values) // 8, LONGEST_WASHOUT) if self._washout is None else self._washout
 
     def candidates(self) -> list[Candidate]:
-        """Readouts for a ladder of jitters, then of ridges at the best jitter. The best is first."""
+        """Readouts for a ladder of jitters, then of ridges at the best jitter; best first."""
         scale, ridge = self._train.scale(), self._ridge
         if ridge is None:
             ridge = scale * 10.0 ** (Triangle.WEAKEST if len(self._origins) else -3)
@@ -116,7 +116,7 @@ class Rehearsal:
         return self._error(weights, start, y[origins[:, None] + 1 + np.arange(self._horizon)])
 
     def _error(self, weights: np.ndarray, start: Position, truth: np.ndarray) -> float:
-        """The geometric mean of the mean squared error up to each horizon, an octave like any other.
+        """The geometric mean of the mean squared error up to each horizon; octaves count alike.
 
         Under chaos errors span many powers of ten, and a plain mean would see only the last steps.
         """
