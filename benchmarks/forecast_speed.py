@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from threadpoolctl import threadpool_limits
 
 from benchmarks import _competitions
 from benchmarks._competitions import Competition
@@ -28,7 +29,8 @@ print(AutoETS(12).forecast(pd.read_csv(sys.argv[1]).iloc[:, 1].to_numpy(float), 
 
 def run(data: Path | None) -> Iterator[Result]:
     for name, stride in STRIDES.items():
-        yield from _against_ets(name, _competitions.load(data, name).every(stride))
+        with threadpool_limits(1):
+            yield from _against_ets(name, _competitions.load(data, name).every(stride))
     yield _cold_start(data_file(data, "series/airline-passengers.csv"))
     with tempfile.TemporaryDirectory() as folder:
         yield from _large_files(Path(folder, "panel.csv"))
@@ -77,19 +79,24 @@ def _cold_start(file: Path) -> Result:
 
 def _large_files(file: Path) -> Iterator[Result]:
     rng, months = np.random.default_rng(0), pd.date_range("2010-01-01", periods=100, freq="MS")
-    for count in (400, 4000):
+    for count in (300, 3000):
         y = 100 + rng.normal(size=(count, 100)).cumsum(1) + 5 * np.sin(np.arange(100) * np.pi / 6)
         names = np.repeat([f"item {number}" for number in range(count)], 100)
         frame = pd.DataFrame({"unique_id": names, "ds": np.tile(months, count), "y": y.ravel()})
         frame.round({"y": 3}).to_csv(file, index=False)
         ours, theirs = (_seconds(partial(read, file)) for read in (read_table, pd.read_csv))
         yield Result(f"reading {len(frame):,} rows", ours, "s", "pandas.read_csv", theirs)
-        tracemalloc.start()
-        read_table(file)
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        yield Result("  its peak memory", peak / file.stat().st_size, "× file")
+        if count == 300:
+            yield Result("  its peak memory", _peak_bytes(file) / file.stat().st_size, "× file")
     for n_jobs in (1, 2):
         forecaster = Forecaster(n_jobs=n_jobs)
         seconds = _seconds(lambda f=forecaster: f.fit(frame).forecast(12))
         yield Result(f"{count:,} monthly series with dates, n_jobs={n_jobs}", seconds, "s")
+
+
+def _peak_bytes(file: Path) -> int:
+    tracemalloc.start()
+    read_table(file)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
