@@ -49,18 +49,21 @@ def test_the_other_views_of_the_matrix_agree_with_the_dense_one(operator):
 
 
 @pytest.mark.parametrize("operator", [GGN, Hessian])
-def test_structural_damping_adds_the_mean_square_change_of_the_hidden_states(operator):
+@pytest.mark.parametrize("steps", [slice(-1, None), ...])
+def test_structural_damping_adds_the_mean_square_change_of_the_hidden_states(operator, steps):
     torch.manual_seed(0)
     net = nn.ModuleList([nn.RNN(2, 3), nn.Linear(3, 1)]).double()
     params, x = list(net.parameters()), torch.randn(5, 4, 2, dtype=torch.float64)
 
     def closure():
-        outputs = net[1]((states := net[0](x)[0])[-1])
-        return F.mse_loss(outputs, x[0, :, :1]), outputs, states
+        states = net[0](x)[0]
+        outputs = net[1](states if steps is ... else states[steps])
+        return F.mse_loss(outputs, x[steps][..., :1]), outputs, states
 
     J = oracles.differences(lambda: closure()[2].detach().flatten(), params)
     matrix, v = operator(closure, params), torch.randn(J.shape[1], dtype=torch.float64)
-    expected = matrix @ v + 7 * J.T @ J @ v / len(J)
+    oracle = oracles.gauss_newton if operator is GGN else oracles.hessian
+    expected = oracle(closure, params) @ v + 7 * J.T @ J @ v / len(J)
     close(matrix.product(v, structural=7), expected)
     assert matrix.quadratic(v, structural=7) == pytest.approx(float(v @ expected))
 

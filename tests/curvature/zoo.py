@@ -192,6 +192,13 @@ def residual_blocks():
 
 
 @model
+def reshaped_between_layers():
+    first, second, x = nn.Linear(2, 3), nn.Linear(6, 2), torch.randn(4, 2, 2, requires_grad=True)
+    closure = supervised(lambda: second(first(x).tanh().flatten(1)), F.mse_loss, x[:, 0].detach())
+    return [first, second], closure
+
+
+@model
 def physics_informed():
     net, ends = perceptron(1, 6, 6, 1), torch.tensor([[0.0], [1.0]])
     x = torch.linspace(0, 1, 9)[:, None].requires_grad_()

@@ -16,6 +16,10 @@ def edge(root: Root) -> Edge:
     return found.node, found.output_nr
 
 
+def shape(of: Edge) -> tuple[int, ...]:
+    return tuple(of[0]._input_metadata[of[1]].shape)
+
+
 def edges(roots: Iterable[Root], stop: Collection[Edge] = ()) -> Iterator[Edge]:
     """Every edge under the roots, once for each use, not looking past those in `stop`."""
     pending = [edge(root) for root in roots]

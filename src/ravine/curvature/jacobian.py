@@ -26,6 +26,8 @@ class Jacobian:
     def push(self, vector: Tensor) -> list[Tensor]:
         """Jv, as a tensor for each root."""
         w, pulled = self._backward_pass
+        if not pulled:  # no trained parameter lies under the roots
+            return [torch.zeros_like(each) for each in w]
         parts = self.params.split(vector)
         with named_failures():
             ends, along = list(pulled.values()), [parts[i] for i in pulled]

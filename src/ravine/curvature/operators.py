@@ -15,6 +15,7 @@ from ravine.curvature.losses import loss_hessian, random_signs
 from ravine.curvature.objective import Objective
 from ravine.curvature.parameters import Parameters
 from ravine.curvature.problem import Problem
+from ravine.linalg import empty
 
 if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator
@@ -38,7 +39,7 @@ class Batch(ABC):
     def _hidden_cotangents(self, tangents: Sequence[Tensor], structural: float) -> list[Tensor]:
         """The Hessian of ½·structural·mean(Δh²), applied to a change in the hidden states."""
         count = sum(states.numel() for states in self.hidden)
-        return [change * (structural / count) for change in tangents]
+        return [torch.mul(u, structural / count, out=empty(u.shape, u)) for u in tangents]
 
 
 class GaussNewtonBatch(Batch):
