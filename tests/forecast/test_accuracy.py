@@ -99,6 +99,14 @@ def test_a_peak_that_comes_every_year_is_kept():
     assert error(truth + 0.5 * noise(3, 72), 12, truth) < 0.6
 
 
+def test_a_yearly_peak_in_daily_data_is_kept():
+    days = pd.date_range("2021-01-01", "2023-12-19")
+    y = 50 + 5 * (days.day_of_week == 5) + 100 * (days.strftime("%m-%d") == "12-24")
+    forecast = ahead(pd.Series(y + noise(0, len(days)), days), 10)
+    assert forecast.argmax() == 4
+    assert forecast[4] > 110
+
+
 def test_a_new_level_is_followed():
     truth = 50.0 + 20 * (T[:160] >= 120)
     assert error(truth + noise(4, 160), 6, truth) < 1.5

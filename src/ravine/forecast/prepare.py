@@ -29,7 +29,7 @@ class Prepared:
             effect, self.parameters = _regression(y, self.seen, regressors, main)
             y = _fill_gaps(np.where(self.seen, y - effect[:n], np.nan), main)
             self._effect = effect[n:]
-        if (spikes := find_spikes(y, main)).any():
+        if (spikes := find_spikes(y, seasons)).any():
             self.seen &= ~spikes
             y = _fill_gaps(np.where(self.seen, y, np.nan), main)
         self._power = _choose_power(y, main)

@@ -25,7 +25,7 @@ def find_seasons(y: np.ndarray, main: int | None, usual: Sequence[int] = ()) -> 
         return tuple(seasons)
     y = bridge(y[-5 * LONGEST_SEARCHED :])
     views = [y, np.log(y)] if y.max() > 2 * y.min() > 0 else [y]
-    if (spikes := find_spikes(y, 1)).any():  # they may be the season, or they may hide it
+    if (spikes := find_spikes(y)).any():  # they may be the season, or they may hide it
         views[:0] = [bridge(np.where(spikes, np.nan, view)) for view in views]
     x = _detrend(y)
     searches = (_search(_detrend(view), seasons) for view in views)
