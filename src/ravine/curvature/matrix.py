@@ -1,104 +1,113 @@
 """A whole Jacobian, with its products and both of its Gram matrices."""
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
 
-from ravine.curvature.outer import Outer
+from ravine.curvature.outer import Outer, require_memory
 from ravine.curvature.parameters import Parameters
 from ravine.curvature.rows import find_rows
 from ravine.curvature.whitening import Block
 from ravine.linalg import empty
 from ravine.linalg.gram import add_gram, add_outer_gram
 
-_CHUNK = 1 << 21  # elements of J that are formed at a time
+_MOST_FORMED = 1 << 24  # elements; a larger J with more rows than columns is formed in slices
 
 
 class JacobianMatrix:
-    """J, here the whitened Jacobian of all the blocks' elements in order.
+    """J, the whitened Jacobian of all the blocks' elements.
 
-    It is held as outer products, which take about as much memory as the activations.
+    Some parameters' columns are formed as a matrix. The others stay as outer products, which take
+    about as much memory as the activations.
     """
 
     def __init__(self, blocks: Sequence[Block], params: Parameters, dtype: torch.dtype) -> None:
-        found, order, offset = [], [], 0
+        found, order, height = [], [], 0
         for block in blocks:
             for rows in find_rows(block, params):
                 found.append(rows.parts)
-                order.append(rows.elements + offset)
-            offset += block.scale.numel()
+                order.append(rows.elements + height)
+            height += block.scale.numel()
         heights = [len(elements) for elements in order]
         self.parts = {
             index: Outer.stack([parts.get(index) for parts in found], heights).to(dtype)
             for index in sorted({index for parts in found for index in parts})
         }
-        self.params, self.shape = params, (offset, params.size)
+        self.params, self.shape = params, (height, params.size)
         self.order = torch.cat(order)  # the element that each stored row is for
-        self._zeros = torch.zeros(params.size, dtype=dtype, device=params.device)
+        self._like = torch.empty(0, dtype=dtype, device=params.device)
+
+        if height < params.size:
+            self._factored = {i: part for i, part in self.parts.items() if part.has_cheap_gram}
+        else:
+            self._factored = self.parts if height * params.size > _MOST_FORMED else {}
+        rest = self.parts if self._factored else range(len(params))
+        self._indices = [i for i in rest if i not in self._factored]
+        self._widths = [params.sizes[i] for i in self._indices]
+        self._formed = self._form(self._indices)
 
     def arranged(self, elements: Tensor) -> Tensor:
         """A vector over the elements, in the order of rows that all other methods use."""
-        return elements[self.order].to(self._zeros.dtype)
+        return elements[self.order].to(self._like.dtype)
 
     def push(self, vector: Tensor) -> Tensor:
         """Jv."""
-        if self._whole is not None:
-            return self._whole @ vector
-        parts, result = self.params.split(vector), vector.new_zeros(self.shape[0])
-        for index, outer in self.parts.items():
+        if not self._factored:
+            return self._formed @ vector
+        parts = vector.split_with_sizes(self.params.sizes)
+        result = self._formed @ torch.cat([self._like, *(parts[i] for i in self._indices)])
+        for index, outer in self._factored.items():
             result += outer.push(parts[index])
         return result
 
     def pull(self, weights: Tensor) -> Tensor:
         """Jᵀw."""
-        if self._whole is not None:
-            return weights @ self._whole
-        result = self._zeros.clone()
-        parts = result.split_with_sizes(self.params.sizes)
-        for index, outer in self.parts.items():
-            parts[index].copy_(outer.pull(weights))
-        return result
+        formed = weights @ self._formed
+        if not self._factored:
+            return formed
+        parts = dict(zip(self._indices, formed.split_with_sizes(self._widths), strict=True))
+        parts |= {index: outer.pull(weights) for index, outer in self._factored.items()}
+        sizes = enumerate(self.params.sizes)
+        return torch.cat([parts[i] if i in parts else formed.new_zeros(n) for i, n in sizes])
 
     def parameter_gram(self) -> Tensor:
         """The upper triangle of JᵀJ."""
         height, width = self.shape
-        result, step = empty((width, width), self._zeros).zero_(), max(_CHUNK // width, 256)
+        result = empty((width, width), self._like).zero_()
+        step = max(_MOST_FORMED // 4 // width, 256) if self._factored else height
         for start in range(0, height, step):
-            rows = self._whole if self._whole is not None else self.dense(start, start + step)
-            add_gram(result, rows)
+            add_gram(result, self.dense(slice(start, start + step)))
         return result
 
     def residual_gram(self, weights: Sequence[float] | None = None) -> Tensor:
         """The upper triangle of J·diag(weights)·Jᵀ, with one weight for each parameter tensor."""
-        height = self.shape[0]
-        result = empty((height, height), self._zeros).zero_()
-        for index, outer in self.parts.items():
-            if weights is not None:
-                outer = Outer(outer.left * weights[index] ** 0.5, outer.right)
-            p, q = outer.widths
-            if outer.uses**2 * (p + q + 16) < p * q:  # 16 stands for the elementwise product
-                add_outer_gram(result, outer.left, outer.right)
-            elif weights is None and self._whole is not None:
-                add_gram(result, self._whole.split_with_sizes(self.params.sizes, 1)[index].T)
-            else:
-                add_gram(result, outer.dense().T)
+        height, formed = self.shape[0], self._formed
+        if weights is not None:
+            formed = formed.clone()
+            for index, columns in zip(self._indices, formed.split(self._widths, 1), strict=True):
+                columns *= weights[index] ** 0.5
+        result = empty((height, height), self._like).zero_()
+        add_gram(result, formed.T)
+        for index, outer in self._factored.items():
+            left = outer.left if weights is None else outer.left * weights[index] ** 0.5
+            add_outer_gram(result, left, outer.right)
         return result
 
-    def dense(self, start: int = 0, stop: int | None = None) -> Tensor:
-        """Some or all of the rows."""
-        rows = slice(start, stop)
-        result = empty((len(self.order[rows]), self.shape[1]), self._zeros)
-        for index, columns in enumerate(result.split_with_sizes(self.params.sizes, 1)):
-            if index not in self.parts:
-                columns.zero_()
-            else:
-                outer = self.parts[index]
-                (outer if len(result) == self.shape[0] else outer[rows]).write(columns)
-        return result
+    def dense(self, rows: slice = slice(None)) -> Tensor:
+        return self._form(range(len(self.params)), rows) if self._factored else self._formed[rows]
 
-    @cached_property
-    def _whole(self) -> Tensor | None:
-        """A J that stays in the cache is faster to multiply by than its factors."""
-        return self.dense() if self.shape[0] * self.shape[1] <= _CHUNK else None
+    def _form(self, indices: Collection[int], rows: slice | None = None) -> Tensor:
+        height = self.shape[0] if rows is None else len(self.order[rows])
+        widths = [self.params.sizes[i] for i in indices]
+        require_memory(height * sum(widths), self._like)
+        result, start = empty((height, sum(widths)), self._like), 0
+        for index, width in zip(indices, widths, strict=True):
+            if index in self.parts:
+                (self.parts[index] if rows is None else self.parts[index][rows]).write(
+                    result, start
+                )
+            else:
+                result[:, start : start + width] = 0
+            start += width
+        return result

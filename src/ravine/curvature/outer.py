@@ -1,14 +1,20 @@
 """One parameter's columns of a Jacobian, held as outer products."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numba
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ravine.linalg import matmul
+from ravine import jit
+from ravine.linalg import is_plain, matmul
+
+_PARALLEL = 100_000  # multiply-adds
 
 
 @dataclass
@@ -54,6 +60,12 @@ class Outer:
     def widths(self) -> tuple[int, int]:
         return self.left.shape[2], self.right.shape[2]
 
+    @property
+    def has_cheap_gram(self) -> bool:
+        """Whether the rows' inner products cost less from the factors than from the rows."""
+        p, q = self.widths
+        return self.uses**2 * (p + q + 16) < p * q  # 16 stands for the elementwise product
+
     def __getitem__(self, rows: slice) -> "Outer":
         return Outer(self.left[rows], self.right[rows])
 
@@ -62,21 +74,24 @@ class Outer:
             self if self.left.dtype == dtype else Outer(self.left.to(dtype), self.right.to(dtype))
         )
 
-    def write(self, target: Tensor) -> Tensor:
-        """Form the rows, in a matrix or in some of its columns."""
-        out = target.unflatten(1, self.widths)
-        if self.uses == 1:
-            torch.mul(self.left.mT, self.right, out=out)
-        elif 1 in self.widths:
-            torch.sum(self.left * self.right, 1, out=target)
-        else:
-            out.copy_(self.left.mT @ self.right)
-        return target
+    def write(self, matrix: Tensor, start: int) -> None:
+        """Form the rows in a contiguous matrix, from column `start` on."""
+        left, right = self.left, self.right
+        if not is_plain(matrix):
+            matrix.narrow(1, start, math.prod(self.widths)).copy_((left.mT @ right).flatten(1))
+            return
+        if right.shape[2] == 1:  # the same row either way, and the kernel runs along the right
+            left, right = right, left
+        threads = torch.get_num_threads() if left.numel() * right.shape[2] > _PARALLEL else 1
+        _write(
+            threads, matrix.numpy(), start, left.contiguous().numpy(), right.contiguous().numpy()
+        )
 
     def dense(self) -> Tensor:
-        shape = len(self.left), self.widths[0] * self.widths[1]
-        require_memory(2 * shape[0] * shape[1], self.left)
-        return self.write(self.left.new_empty(shape))
+        shape = len(self.left), math.prod(self.widths)
+        require_memory(2 * math.prod(shape), self.left)
+        self.write(matrix := self.left.new_empty(shape), 0)
+        return matrix
 
     def push(self, change: Tensor) -> Tensor:
         """The product with a change of the parameter."""
@@ -87,6 +102,23 @@ class Outer:
         """The weighted sum of the rows, flat."""
         weighted = (self.left * weights[:, None, None]).flatten(0, 1)
         return matmul(weighted.T, self.right.flatten(0, 1)).view(-1)
+
+
+def _write_rows(matrix: np.ndarray, start: int, left: np.ndarray, right: np.ndarray) -> None:
+    (rows, uses, p), q = left.shape, right.shape[2]
+    for i in numba.prange(rows):
+        for a in range(p):
+            first = np.uint64(start + a * q)  # unsigned, or each index is checked for wrapping
+            weight = left[i, 0, a]
+            for b in range(q):
+                matrix[i, first + np.uint64(b)] = weight * right[i, 0, b]
+            for u in range(1, uses):
+                weight = left[i, u, a]
+                for b in range(q):
+                    matrix[i, first + np.uint64(b)] += weight * right[i, u, b]
+
+
+_write = jit.Threaded(_write_rows)
 
 
 def _alike(parts: Sequence[Outer]) -> Sequence[Outer]:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -72,29 +73,38 @@ class Squares:
 
     def residuals(self) -> Tensor | None:
         """The r for which (LᵀJ)ᵀr is the gradient, where there is a well-scaled one."""
+        roots = [block.root for block in self.blocks if isinstance(block.root, Tensor)]
         if self.evaluation.scales is not None:
-            return torch.cat([block.whiten(_value(block)) for block in self.blocks])
-        loss, roots = self.evaluation.loss, [_value(block, False) for block in self.blocks]
+            return _joined([b.whiten(r.detach()) for b, r in zip(self.blocks, roots, strict=True)])
         if not self.even or (len(roots) > 1 and _nested(roots)):
             return None
-        slopes = zip(torch.autograd.grad(loss, roots, retain_graph=True), self.blocks, strict=True)
-        return torch.cat([(slope / block.scale).reshape(-1) for slope, block in slopes])
+        slopes = torch.autograd.grad(self.evaluation.loss, roots, retain_graph=True)
+        return _joined(
+            [(s / b.scale).reshape(-1) for s, b in zip(slopes, self.blocks, strict=True)]
+        )
 
     def changes(self, outputs: tuple[Tensor, ...]) -> list[Tensor] | None:
         """Lᵀ times each block's change, given the outputs of the same batch at another point."""
-        before = self.evaluation.outputs
-        if [each.shape for each in before] != [each.shape for each in outputs]:
+        if self._places is None or len(outputs) != len(self.evaluation.outputs):
             return None
-        pairs = zip(before, outputs, strict=True)
-        moved = {graph.edge(old): new - old.detach() for old, new in pairs if old.requires_grad}
-        if any(graph.edge(block.root) not in moved for block in self.blocks):
-            return None
-        return [block.whiten(moved[graph.edge(block.root)]) for block in self.blocks]
+        changes = []
+        for block, (place, before) in zip(self.blocks, self._places, strict=True):
+            if outputs[place].shape != before.shape:
+                return None
+            changes.append(block.whiten(outputs[place] - before))
+        return changes
+
+    @cached_property
+    def _places(self) -> list[tuple[int, Tensor]] | None:
+        """Each block's index among the outputs, and its value; None if one is not among them."""
+        outputs = enumerate(self.evaluation.outputs)
+        known = {graph.edge(each): (i, each.detach()) for i, each in outputs if each.requires_grad}
+        edges = [graph.edge(block.root) for block in self.blocks]
+        return [known[edge] for edge in edges] if all(edge in known for edge in edges) else None
 
 
-def _value(block: Block, detach: bool = True) -> Tensor:
-    assert isinstance(block.root, Tensor)
-    return block.root.detach() if detach else block.root
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def _nested(roots: list[Tensor]) -> bool:

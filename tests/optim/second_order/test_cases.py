@@ -19,6 +19,11 @@ OPTIMIZERS = {
     "hf": optim.HessianFree,
     "hf-diagonal": partial(optim.HessianFree, preconditioner="diagonal"),
     "hf-hessian": partial(optim.HessianFree, curvature="hessian"),
+    "lm": optim.LevenbergMarquardt,
+    "lbfgs": optim.LBFGS,
+    "cg": optim.ConjugateGradient,
+    "newton": optim.Newton,
+    "diagonal-newton": optim.DiagonalNewton,
 }
 # What each kind can do, by name.
 BARE_LOSS = {"hf-hessian", "lbfgs", "cg", "newton"}
@@ -203,7 +208,7 @@ def test_outputs_that_the_loss_does_not_read_are_an_error(make):
         make(net.parameters()).step(lambda: (closure()[0], net(x)))
 
 
-@only((GAUSS_NEWTON | EXACT_HESSIAN) - {"diagonal-newton"})
+@only((GAUSS_NEWTON | EXACT_HESSIAN) - {"diagonal-newton", "lm"})
 def test_an_operation_with_no_second_derivative_is_named(make):
     net, x, _ = regression()
     before = flat(net.parameters())

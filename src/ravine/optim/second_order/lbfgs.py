@@ -70,8 +70,7 @@ class LBFGS(Descent):
             try:
                 loss = self._descend(problem, pairs)
             except BaseException:
-                if pairs.overwritten:  # too large to copy, so they cannot be rolled back
-                    self.state[self._options["params"][0]].pop("pairs")
+                pairs.undo()
                 raise
             state["pairs"] = pairs.state()
             return loss

@@ -1,8 +1,7 @@
 """Levenberg-Marquardt: damped Gauss-Newton steps from a direct solve."""
 
 import math
-import warnings
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,25 +11,22 @@ from ravine.curvature.closures import Closure
 from ravine.curvature.normal_equations import Equations, Solved, normal_equations
 from ravine.curvature.objective import Objective
 from ravine.curvature.problem import Problem
-from ravine.linalg.cholesky import cholesky
 from ravine.optim.lean import lean_step
 from ravine.optim.second_order import damping as rule
-from ravine.optim.second_order import geodesic
+from ravine.optim.second_order import geodesic, noise, precision
 from ravine.optim.second_order.base import SecondOrder, State
 
 FIRST_DAMPING = 1e-3  # of the trace of G
 ATTEMPTS = 16
-GROWTH, FAST = 3.0, 10.0
-FLOOR = 2.0
+RELIEF = (6.0, 3.0, 2.0, 1.4)  # λ's fall after a good step that took 0, 1, 2 or more corrections
 
 
-@dataclass(frozen=True)
-class StepReport:
+class StepReport(NamedTuple):
     """What the latest step did."""
 
-    loss: float  # before it
+    value: float  # the loss after it, with any weight decay
     damping: float
-    rho: float  # its gain over the predicted one; NaN where no step lowered the loss
+    rho: float  # its gain over the predicted one; NaN where there was no gain left to see
     factorisations: int
     corrections: int
 
@@ -74,48 +70,55 @@ class LevenbergMarquardt(SecondOrder):
     def step(self, closure: Closure | Objective) -> Tensor:
         """Take one step, and return the loss before it."""
         with self._stepping(closure) as (problem, state):
-            loss, _ = problem.loss, problem.value
-            equations = normal_equations(problem, _precision(problem, state))
-            if equations.gradient.any():
-                step = self._controlled(problem, equations, state)
-                if step is not None:
-                    problem.move(step)
+            loss, noisiness = problem.loss, noise.observe(state, problem.value)
+            equations = normal_equations(problem, precision.working_dtype(problem, state))
+            if not equations.gradient.any():
+                return loss
+            state["scale"] = _scale(equations, problem)
+            first = state.get("damping") or self._options["damping"]
+            step, report = self._attempt(problem, equations, first, state)
+            damping = _next_damping(report, problem.value, first or report.damping)
+            if noisiness >= noise.NOISY and step is not None:
+                gain = problem.value - report.value
+                damping = max(damping, noise.least_damping(noisiness, gain, problem.origin, step))
+            state["damping"] = rule.bounded(damping, state["scale"], equations.gradient)
+            noise.expect(state, problem.value, report.value)
+            precision.warn_at_limit(problem, equations, report.value, state)
+            if step is not None:
+                problem.move(step)
+            self.last_step = report
             return loss
 
-    def _controlled(self, problem: Problem, equations: Equations, state: State) -> Tensor | None:
-        """Raise λ, faster each time, until a step lowers the loss."""
-        options, g, rates = self._options, equations.gradient, self._rates(problem.params)
-        scale = float(equations.gram.trace()) + float(g.norm() / (1 + problem.origin.norm()))
-        if not math.isfinite(scale):
-            raise ValueError("the loss is finite, but its curvature holds NaN or infinity")
-        damping = first = state.get("damping") or options["damping"] or FIRST_DAMPING * scale
-        floor = FLOOR * torch.finfo(g.dtype).eps * scale  # of the λ that a Gram matrix can hold
-        visible = 4 * torch.finfo(problem.params.dtype).eps * abs(problem.value)
-        step, rho, corrections = None, math.nan, 0
-        for attempt in range(ATTEMPTS):
-            strained = state.get("strained") and damping < floor and g.dtype == torch.float64
-            solved = equations.solve(damping, by_qr=bool(strained))
+    def _attempt(
+        self, problem: Problem, equations: Equations, damping: float | None, state: State
+    ) -> tuple[Tensor | None, StepReport]:
+        """Raise λ, faster each time, until a step lowers the loss or no gain would show."""
+        g, rates, before = equations.gradient, self._rates(problem.params), problem.value
+        damping = damping or FIRST_DAMPING * state["scale"]
+        visible = 4 * torch.finfo(problem.params.dtype).eps * abs(before)
+        for attempt in range(1, ATTEMPTS + 1):
+            solved = equations.solve(damping, precision.needs_qr(damping, g, state))
             predicted = math.nan if solved is None else _predicted(solved, g, damping, rates)
             if solved is not None and predicted <= 0:
-                limit = options["corrections"] if -predicted > visible else 0
-                reached = geodesic.follow(problem, solved, rates, predicted, limit)
-                if reached.value < problem.value or -predicted <= visible:
-                    step = reached.step if reached.value <= problem.value else None
-                    rho = rule.reduction_ratio(problem.value, reached.value, predicted)
-                    corrections = reached.corrections
-                    break
-            state["strained"] = state.get("strained") or damping < floor
-            damping *= 2 ** (attempt + 1)
-        self.last_step = StepReport(float(problem.loss), damping, rho, attempt + 1, corrections)
-        if -predicted > visible and step is not None:
-            state["strained"] = state.get("strained") or (damping < floor and rho < 3 / 4)
-            damping = rule.adapted(
-                damping, rho, GROWTH if corrections or attempt or rho < 0.75 else FAST
-            )
-        else:  # the loss can show no gain, unless λ is what holds the step back
-            damping = first if attempt else first / 100
-        state["damping"], state["scale"] = rule.bounded(damping, scale, g), scale
-        return step
+                limit = self._options["corrections"] if -predicted > visible else 0
+                step, value, corrections = geodesic.follow(problem, solved, rates, predicted, limit)
+                if -predicted <= visible:
+                    kept = step if value <= before else None
+                    return kept, StepReport(min(value, before), damping, math.nan, attempt, 0)
+                if value < before:
+                    rho = rule.reduction_ratio(before, value, predicted)
+                    return step, StepReport(value, damping, rho, attempt, corrections)
+            precision.note_failure(damping, g, state)
+            damping *= 3 * 2 ** (attempt - 1)
+        return None, StepReport(before, damping, math.nan, ATTEMPTS, 0)
+
+
+def _scale(equations: Equations, problem: Problem) -> float:
+    """The trace of G, or where that is near zero the λ of a step as long as the parameters."""
+    scale = float(equations.gram.trace() + equations.gradient.norm() / (1 + problem.origin.norm()))
+    if not math.isfinite(scale):
+        raise ValueError("the loss is finite, but its curvature holds NaN or infinity")
+    return abs(scale)
 
 
 def _predicted(solved: Solved, g: Tensor, damping: float, rates: float | Tensor) -> float:
@@ -129,10 +132,11 @@ def _predicted(solved: Solved, g: Tensor, damping: float, rates: float | Tensor)
     return share * slope + 0.5 * share * min(share, 1.0) * curvature
 
 
-def _precision(problem: Problem, state: State) -> torch.dtype:
-    """float64 for the equations of a float32 model too, once λ is lost in float32."""
-    dtype = problem.params.dtype
-    if not state.get("strained") or problem.params.device.type == "mps":  # which has no float64
-        return dtype
-    lost = state["damping"] < FLOOR * torch.finfo(dtype).eps * state["scale"]
-    return torch.float64 if lost else dtype
+def _next_damping(report: StepReport, before: float, first: float) -> float:
+    """The shared rule, times the residuals' shrinkage (Fan and Yuan 2005)."""
+    if math.isnan(report.rho):  # no gain showed, perhaps because λ held the step back
+        return first / 100 if report.factorisations == 1 else first
+    effort = report.corrections + 2 * (report.factorisations - 1)
+    growth = RELIEF[min(effort, len(RELIEF) - 1)] if report.rho > 1 / 2 else 2.0
+    shrinkage = max(report.value / before, 0.01) ** 0.5 if before > 0 < report.value else 1.0
+    return rule.adapted(report.damping, report.rho, growth) * shrinkage

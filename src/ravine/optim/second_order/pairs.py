@@ -28,10 +28,10 @@ class Pairs:
     def __init__(self, state: State, capacity: int, like: Tensor) -> None:
         if len(state.get("inverse", ())) != capacity:
             state = {}
-        self.capacity, self.like, self.overwritten = capacity, like, False
+        self.capacity, self.like = capacity, like
         self.chunks: list[Tensor] = list(state.get("chunks", ()))  # rows s₀, y₀, s₁, y₁, ...
         self.count: int = state.get("count", 0)  # of all the pairs there have been
-        self._saved = self.count > 0
+        self._inherited, self._replaced = len(self.chunks), dict[int, tuple[Tensor, Tensor]]()
         square = np.zeros((capacity, capacity))
         self.inverse = _array(state["inverse"]) if state else square
         self.changes = _array(state["changes"]) if state else square.copy()  # YᵀY
@@ -87,16 +87,23 @@ class Pairs:
         for array in self.inverse, self.changes, self.diagonal:
             array.fill(0)
 
+    def undo(self) -> None:
+        """Put back the rows of the state that this was made from, which is too large to copy."""
+        for rows, values in self._replaced.values():
+            rows.copy_(values)
+
     def _claim(self, slot: int) -> tuple[Tensor, ...]:
         """The two rows for a new pair."""
-        self.overwritten |= self._saved and (self.count >= self.capacity or not self.count)
         self.count += 1
         each = min(max(_CHUNK // (2 * len(self.like)), 4), self.capacity)
         index, place = divmod(slot, each)
         if index == len(self.chunks):
             pairs = min(each, self.capacity - slot)
             self.chunks.append(self.like.new_zeros(2 * pairs, len(self.like)))
-        return self.chunks[index][2 * place : 2 * place + 2].unbind()
+        rows = self.chunks[index][2 * place : 2 * place + 2]
+        if index < self._inherited and slot not in self._replaced:
+            self._replaced[slot] = rows, rows.clone()
+        return rows.unbind()
 
     def _filled(self) -> list[Tensor]:
         if self.count >= self.capacity:
