@@ -105,7 +105,7 @@ class StreamLearner(Learner):
         hidden = [p for p in network.parameters() if p not in {*tables, *outer, *vectors}]
         groups: list[dict[str, Any]] = [
             {"params": hidden},
-            {"params": outer},
+            {"params": outer, "lr": recipe.lr * (2 if network.projection else 1)},
             # A row that is looked up meets one input, not hundreds, so it must move further.
             {"params": tables, "lr": 4 * recipe.lr, "weight_decay": 0.0},
             {"params": vectors, "weight_decay": 0.0},

@@ -10,11 +10,11 @@ from torch.nn import functional as F
 
 from ravine.nn import GRU, LSTM, MLSTM, MRNN, RNN
 from ravine.nn.layers import Recurrent
-from ravine.text.softmax import ClusteredSoftmax
+from ravine.text.softmax import HEAD, ClusteredSoftmax
 
 MODELS: dict[str, Any] = {"rnn": RNN, "mrnn": MRNN, "mlstm": MLSTM, "lstm": LSTM, "gru": GRU}
 MOST_PARAMETERS = 500_000_000
-EMBEDDING_GAIN = 4.0  # rows of the size that suits logits are too faint as inputs
+EMBEDDING_GAIN = 2.0  # rows of the size that suits logits are too faint as inputs
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,10 @@ class Architecture:
             recurrent = self.factors * (self.size + self._gates() - self.factors)
         inputs = (self.embedding or 0) + (self.layers - 1) * self.size
         return self.layers * recurrent + inputs * self._gates() + (self.embedding or 0) * self.size
+
+    def cost(self) -> int:
+        """`work`, and about what the output layer adds to it."""
+        return self.work() + (2 * HEAD * self.embedding if self.embedding else 64 * self.size)
 
     def _gates(self) -> int:
         return MODELS[self.model].cell[-1].gates * self.size + (self.factors or 0)

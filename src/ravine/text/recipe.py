@@ -72,21 +72,21 @@ class Job:
 
         def of_size(units: int) -> Architecture:
             count = units if factors is None and model in ("mrnn", "mlstm") else factors
-            width = max(32, units // 32 * 16) if self.vocabulary > HEAD else None
+            width = units if self.vocabulary > HEAD else None
             return Architecture(model, units, layers, count, width)
 
         if size is not None:
             return of_size(size)
         candidates = map(of_size, range(48, 2049, 48))  # whole tiles of the matrix kernel
-        return min(candidates, key=lambda each: abs(math.log(each.work() / self._best_work())))
+        return min(candidates, key=lambda each: abs(math.log(each.cost() / self._best_work())))
 
     def recipe(self, architecture: Architecture, given: dict[str, Any]) -> Recipe:
-        batch, length = self._batch(architecture.work())
+        batch, length = self._batch(architecture.cost())
         batch, length = given.get("batch_size", batch), given.get("sequence_length", length)
         per_step = max(1, batch * length)
         if (values := per_step * architecture.size * architecture.layers) > _MOST_STATE:
             raise ValueError(f"a step would hold {values:,} states; the limit is {_MOST_STATE:,}")
-        steps = self.budget.steps or self._tokens(architecture.work()) / per_step
+        steps = self.budget.steps or self._tokens(architecture.cost()) / per_step
         epochs = steps * per_step / self.corpus
         lr = given.get("lr", self._rate(architecture, steps))
         chosen = {
@@ -122,7 +122,7 @@ class Job:
             return _RATES.get(self.optimizer, 1.0)
         # The rates are for 192 units and 650 steps. Wider and longer runs want less.
         scale = min(1, (192 / architecture.size) ** 0.5) * min(1, (650 / steps) ** 0.2)
-        scale *= _TOUCHY.get(architecture.model, 1) * (2 / 3 if architecture.embedding else 1)
+        scale *= _TOUCHY.get(architecture.model, 1) * (0.4 if architecture.embedding else 1)
         return _RATES.get(self.optimizer, _ADAM_RATE) * scale
 
     def _weight_decay(self, lr: float, steps: float, epochs: float) -> float:

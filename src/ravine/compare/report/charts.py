@@ -11,13 +11,15 @@ from matplotlib.figure import Figure
 from ravine.compare.report.style import Pen, pens
 from ravine.compare.results import Results, Standing
 
+_DEEPEST = 1e-14
+
 
 def charts(results: Results) -> Iterator[tuple[str, str, Figure, list[str]]]:
     """Each chart's title, its caption, its picture and the optimizers in it."""
     ran = [each for each in results.results if each.loss is not None]
     tuned = [each for each in results.results if any(loss is not None for _, loss in each.trials)]
     damped = [each for each in ran if each.runs[0].damping]
-    band = "The lowest loss so far: the median of the starts, within a band from best to worst."
+    band = "Lowest so far: the median start, and their range."
     kinds = [
         ("Loss against time", band, ran, lambda ax: draw_curves(ax, results, ran, "seconds")),
         (
@@ -28,7 +30,7 @@ def charts(results: Results) -> Iterator[tuple[str, str, Figure, list[str]]]:
         ),
         (
             "Sensitivity to the learning rate",
-            "Each point is a short tuning run. A cross marks a rate that diverged.",
+            "Short tuning runs. Crosses mark divergence.",
             tuned,
             lambda ax: _draw_rates(ax, results, tuned),
         ),
@@ -48,7 +50,7 @@ def charts(results: Results) -> Iterator[tuple[str, str, Figure, list[str]]]:
     for title, caption, shown, draw in kinds:
         if shown:
             figure = Figure((4.8, 3.6))
-            draw(figure.add_axes((0.17, 0.14, 0.8, 0.83)))
+            draw(figure.add_axes((0.18, 0.14, 0.77, 0.83)))
             yield title, caption, figure, [each.optimizer for each in shown]
 
 
@@ -69,6 +71,8 @@ def draw_curves(ax: Axes, results: Results, shown: list[Standing], along: str) -
         levels += [low[-1], high[0]]
     ax.set(xlabel=along, ylabel=results.metric)
     _scale(ax.yaxis, levels)
+    if 0 < min(levels) < _DEEPEST * max(levels):  # exact solutions would flatten all the rest
+        ax.set_ylim(_DEEPEST * max(levels), 3 * max(levels))
     early = (
         np.median([each.seconds_to_target or np.inf for each in shown[:3]])
         < results.run_seconds / 20
@@ -100,8 +104,12 @@ def _draw_steps(ax: Axes, results: Results, shown: list[Standing], what: str) ->
         values = getattr(each.runs[0], what)
         ax.plot(range(1, len(values) + 1), values, **pens(results)[each.optimizer].options())
     ax.set(xlabel="step", ylabel="λ" if what == "damping" else "iterations")
+    ax.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True))
     if what == "damping":
         _scale(ax.yaxis, [1, 100])
+    else:
+        ax.set_ylim(bottom=0)
+        ax.yaxis.set_major_locator(ticker.MaxNLocator(6, integer=True))
 
 
 def _floored(losses: object, results: Results) -> np.ndarray:
