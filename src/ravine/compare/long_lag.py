@@ -132,7 +132,7 @@ TASKS = {
 class Network(nn.Module):
     """Tanh units that start as an echo state network, and a linear readout."""
 
-    def __init__(self, task: Task, units: int = 100, input_scale: float = 0.1) -> None:
+    def __init__(self, task: Task, units: int = 64, input_scale: float = 0.1) -> None:
         super().__init__()
         self.task = task
         self.recurrent = echo_state_(RNN(task.inputs, units), input_scale=input_scale)

@@ -70,7 +70,7 @@ class HessianFree(SecondOrder):
         *,
         lr: float = 1.0,
         damping: float | None = None,
-        structural_damping: float = 1e5,
+        structural_damping: float = 3e4,
         max_cg_iterations: int | None = None,
     ) -> None:
         defaults = {

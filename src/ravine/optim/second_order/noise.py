@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ravine.optim.second_order.base import State
 
-MEMORY = 0.8  # of the running averages
+MEMORY = 0.8  # of the running average
 NOISY = 0.5  # the noise above which data counts as changing
 OVERFIT = 0.4  # the share of the loss that a step may gain on its own batch alone
 PRIOR = 2.0
@@ -23,14 +23,14 @@ def observe(state: State, value: float) -> float:
     if "expected" not in state:
         return 0.0
     lost = abs(value - state["expected"])
-    state["lost"] = MEMORY * state.get("lost", 0.0) + lost
-    return min(1.0, state["lost"] / state["gained"]) if state["gained"] else float(lost > 0)
+    share = lost / state["gained"] if lost < state["gained"] else float(lost > 0)
+    state["noise"] = MEMORY * state.get("noise", share) + (1 - MEMORY) * share
+    return state["noise"]
 
 
 def expect(state: State, before: float, after: float) -> None:
     """Note what a step did to the objective on its own data."""
-    state["expected"] = after
-    state["gained"] = MEMORY * state.get("gained", 0.0) + abs(before - after)
+    state["expected"], state["gained"] = after, abs(before - after)
 
 
 def least_damping(noise: float, gain: float, origin: Tensor, step: Tensor) -> float:
