@@ -12,19 +12,11 @@ from torch.autograd.graph import GradientEdge
 from ravine.curvature import graph
 from ravine.curvature.closures import Evaluation
 from ravine.curvature.graph import Root
+from ravine.linalg import empty
 
 # Operations that only pick and rearrange elements. Moving the outputs past them changes no product.
-_REARRANGING = {
-    "View",
-    "UnsafeView",
-    "Reshape",
-    "ReshapeAlias",
-    "Clone",
-    "Slice",
-    "Select",
-    "Index",
-}
-_REARRANGING |= {"T", "Transpose", "Permute", "Squeeze", "Unsqueeze", "ToCopy", "Alias"}
+_REARRANGING = {"View", "UnsafeView", "Reshape", "ReshapeAlias", "Clone", "Slice", "Select"}
+_REARRANGING |= {"T", "Transpose", "Permute", "Squeeze", "Unsqueeze", "ToCopy", "Alias", "Index"}
 
 
 class LossHessian(Protocol):
@@ -75,8 +67,10 @@ def _checked_outputs(evaluation: Evaluation) -> list[Tensor]:
 
 
 def random_signs(like: Tensor, generator: torch.Generator) -> Tensor:
-    noise = torch.rand(like.shape, generator=generator, dtype=like.dtype, device=like.device)
-    return torch.copysign(like.new_ones(()), noise.sub_(0.5))
+    words = torch.empty(like.numel() // 8 + 1, dtype=torch.int64, device=like.device)
+    octets = words.random_(-(2**63), None, generator=generator).view(torch.int8)  # eight a draw
+    signs = octets[: like.numel()].bitwise_right_shift_(7).bitwise_or_(1)
+    return empty(like.shape, like).copy_(signs.view(like.shape))
 
 
 class Elementwise:

@@ -1,7 +1,7 @@
 """Many parameter tensors as one flat vector."""
 
 from collections.abc import Iterable, Sequence
-from functools import reduce
+from functools import cached_property, reduce
 
 import torch
 from torch import Tensor
@@ -41,9 +41,18 @@ class Parameters(tuple[Tensor, ...]):
 
     def write(self, vector: Tensor) -> None:
         """Set the values unseen by autograd: a kept graph is good again once they are put back."""
-        for p, part in zip(self, self.split(vector), strict=True):
-            p.data.copy_(part)
+        if self._flat_views:
+            torch.split_with_sizes_copy(vector, self.sizes, out=self._flat_views)
+        else:
+            for p, part in zip(self, self.split(vector), strict=True):
+                p.data.copy_(part)
         torch.clear_autocast_cache()
+
+    @cached_property
+    def _flat_views(self) -> list[Tensor]:
+        """For writing all at once, which needs one type and contiguous memory."""
+        alike = all(p.is_contiguous() and p.dtype == self.dtype and p.is_cpu for p in self)
+        return [p.data.view(-1) for p in self] if alike else []
 
     def grad(
         self, roots: Sequence, cotangents: Sequence[Tensor] | None = None, *, graph: bool = False

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +37,22 @@ class _Buffer:
         setattr(self.module, self.name, self.tensor)
 
 
+@contextmanager
+def _plain_attention(device: torch.device) -> Iterator[None]:
+    """Attention from ordinary operations: the fused kernels have no second derivative."""
+    if device.type != "cpu":
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+        return
+    # The CPU has one fused kernel, and this switch takes a tenth of the time.
+    before = torch.backends.cuda.flash_sdp_enabled()
+    try:
+        torch.backends.cuda.enable_flash_sdp(False)
+        yield
+    finally:
+        torch.backends.cuda.enable_flash_sdp(before)
+
+
 class Replay:
     """Gives every pass the random numbers and module buffers that the first one found.
 
@@ -52,12 +68,12 @@ class Replay:
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(self._repeat() if self._random else self._record())
-            stack.enter_context(torch.enable_grad())  # a closure may call autograd.grad
-            if self._twice_differentiable:
-                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-            scan = stack.enter_context(scanned()) if self._recurrent else None
+        with (
+            self._repeat() if self._random else self._record(),
+            torch.enable_grad(),  # a closure may call autograd.grad
+            _plain_attention(self._device) if self._twice_differentiable else nullcontext(),
+            scanned() if self._recurrent else nullcontext() as scan,
+        ):
             yield
             self._recurrent = scan is not None and scan.used
 

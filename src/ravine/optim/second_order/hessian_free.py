@@ -11,6 +11,7 @@ from torch.optim.optimizer import ParamsT
 from ravine.curvature import GGN, Curvature, Hessian, Objective, Solution, conjugate_gradient
 from ravine.curvature.cg import Iterate, LinearMap
 from ravine.curvature.closures import Closure
+from ravine.curvature.kronecker import Kronecker
 from ravine.curvature.problem import Problem
 from ravine.optim.lean import lean_step
 from ravine.optim.second_order import damping as rule
@@ -120,7 +121,7 @@ class HessianFree(SecondOrder):
         state["step"] += 1
         damping, noisy = state["damping"], noise.observe(state, before)
 
-        solution = self._solve(problem, G, state, noisy)
+        solution = self._solve(problem, G, state)
         best, after = _backtrack(problem, solution)
         rho, found = _search(problem, best, after)
         step = found.length * self._rates(problem.params) * best.x
@@ -129,7 +130,7 @@ class HessianFree(SecondOrder):
         state["damping"] = _adapted_damping(problem, best, rho, noisy, state)
         wanted_more = best is solution.iterates[-1] and solution.reason == "iteration limit"
         state["depth"] = self._options["max_cg_iterations"] or noise.adapted_depth(
-            state["depth"], wanted_more, noisy, -best.value, before
+            state, wanted_more, -best.value, before
         )
         outcome = rho, solution.iterations, solution.reason, found.length, noisy
         return step, StepReport(float(problem.loss), damping, *outcome)
@@ -149,17 +150,19 @@ class HessianFree(SecondOrder):
         state["depth"] = self._options["max_cg_iterations"] or noise.FIRST_DEPTH
         state["step"] = 0
 
-    def _solve(self, problem: Problem, G: Curvature, state: State, noisy: float) -> Solution:
+    def _solve(self, problem: Problem, G: Curvature, state: State) -> Solution:
         """Minimise the damped quadratic model."""
         structural = state["damping"] * self._options["structural_damping"]
         shift = torch.full_like(problem.origin, state["damping"])
         if problem.decay is not None:
             shift += problem.decay
+        precondition = self._preconditioner(G, shift, structural, state)
+        state["whitened"] = isinstance(precondition, Kronecker)
         solution = conjugate_gradient(
             lambda v: G.product(v, structural).addcmul_(shift, v),
             -problem.gradient,
-            state.get("direction") if noisy < noise.NOISY else None,
-            precondition=self._preconditioner(G, shift, structural, state),
+            None if noise.starts_afresh(state) else state.get("direction"),
+            precondition=precondition,
             quadratic=lambda v: G.quadratic(v, structural) + float(v.dot(shift * v)),
             max_iterations=round(state["depth"]),
         )
@@ -179,7 +182,7 @@ def _backtrack(problem: Problem, solution: Solution) -> tuple[Iterate, float]:
     """Walk back through CG's iterates for as long as the true objective improves."""
     best, value = solution.iterates[-1], problem.value_at(solution.x)
     for earlier in reversed(solution.iterates[:-1]):
-        if value <= problem.value + earlier.value:  # already better than it could hope to be
+        if value - problem.value <= 0.75 * best.value:  # the model holds, and it favours this one
             break
         other = problem.value_at(earlier.x)
         if other >= value and value < math.inf:

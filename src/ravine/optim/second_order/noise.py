@@ -12,9 +12,8 @@ from ravine.optim.second_order.base import State
 MEMORY = 0.8  # of the running average
 NOISY = 0.5  # the noise above which data counts as changing
 OVERFIT = 0.4  # the share of the loss that a step may gain on its own batch alone
-PRIOR = 2.0
 
-MIN_DEPTH, FIRST_DEPTH, MAX_NOISY_DEPTH, MAX_DEPTH = 2.0, 3.0, 5.0, 250.0  # CG iterations
+MIN_DEPTH, FIRST_DEPTH, FEW, MAX_DEPTH = 2.0, 3.0, 5.0, 250.0  # CG iterations
 DEPTH_GROWTH = 1.25
 
 
@@ -40,14 +39,22 @@ def least_damping(noise: float, gain: float, origin: Tensor, step: Tensor) -> fl
     no noise λ stays within reach of the values at which it has an effect.
     """
     size = float(origin.norm()) ** 2 + float(step.norm()) ** 2
-    return PRIOR * max(noise, 1e-5) * gain / size if size else 0.0
+    return 2 * max(noise, 1e-5) * gain / size if size else 0.0
 
 
-def adapted_depth(
-    depth: float, wanted_more: bool, noise: float, gain: float, value: float
-) -> float:
+def starts_afresh(state: State) -> bool:
+    """Whether each batch gets a few CG iterations of its own, with no warm start.
+
+    With Kronecker factors a few find all that a noisy batch can tell. With a weaker preconditioner
+    it takes many, and they must build on the last step's.
+    """
+    return state["whitened"] and state.get("noise", 0.0) >= NOISY
+
+
+def adapted_depth(state: State, wanted_more: bool, gain: float, value: float) -> float:
     """The limit on CG iterations: it grows while the last ones help and little noise is fitted."""
-    grown, most = depth * DEPTH_GROWTH, MAX_DEPTH if noise < NOISY else MAX_NOISY_DEPTH
-    if wanted_more and noise * gain <= OVERFIT * abs(value) and depth <= most:
-        return min(grown, most)
+    depth, most = state["depth"], FEW if starts_afresh(state) else MAX_DEPTH
+    overfits = state.get("noise", 0.0) * gain > OVERFIT * abs(value)
+    if wanted_more and not overfits and depth <= most:
+        return min(depth * DEPTH_GROWTH, most)
     return max(depth / DEPTH_GROWTH, MIN_DEPTH)
