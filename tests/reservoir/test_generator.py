@@ -102,6 +102,11 @@ def test_several_series_of_equal_length():
     )
 
 
+def test_a_short_last_series_is_treated_as_a_short_history():
+    model = small().fit([SINE, SINE[:4]])
+    np.testing.assert_allclose(model.generate(5), model.generate(5, history=SINE[:4]), atol=1e-9)
+
+
 def test_given_settings_are_kept():
     settings = {"leak_rate": 0.5, "input_scale": 0.2, "dtype": "float32", "noise": 1e-4}
     model = small(ridge=1e-6, washout=50, **settings).fit(SINE[:450])

@@ -77,6 +77,13 @@ def test_predict_changes_nothing_and_knows_where_to_start():
     np.testing.assert_allclose(model.predict(x[600:]), whole[600:], atol=1e-9)
 
 
+def test_a_long_prediction_matches_a_short_one_where_they_overlap():
+    x, y = delayed_product(40_000)
+    model = small(feedback_scale=0, ridge=1e-4).fit(x[:900], y[:900])
+    whole, part = model.predict(x), model.predict(x[19_000:21_000])
+    np.testing.assert_allclose(whole[19_500:21_000], part[500:], atol=1e-3)
+
+
 def test_a_continuation_that_opens_as_the_training_data_did():
     x, y = delayed_product(900)
     x[:50] = x[600:650] = 0

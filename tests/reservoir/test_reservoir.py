@@ -124,6 +124,25 @@ def test_sequences_and_members_in_parallel_match_single_runs(monkeypatch):
         np.testing.assert_array_equal(states, [member.run(x) for member in members])
 
 
+@pytest.mark.parametrize("leak_rate", [1.0, 0.001])
+def test_a_long_sequence_run_in_stretches_follows_the_equation(leak_rate):
+    reservoir, x = (
+        Reservoir(20, leak_rate=leak_rate, dtype="float64", random_state=0),
+        noise(30_000, 1),
+    )
+    expected = plain_run(reservoir, x, state=0.5)
+    np.testing.assert_allclose(reservoir.run(x, state=0.5), expected, atol=1e-13)
+
+
+def test_a_stretch_that_began_from_the_wrong_state_is_run_again():
+    """Strong input wipes the state at first; without it, the units latch and never forget."""
+    reservoir = Reservoir(topology=3 * np.eye(4), spectral_radius=None, bias=0, dtype="float64")
+    x = np.vstack([1e4 * noise(500, 1), np.zeros((20_000, 1))])
+    states = reservoir.run(x)
+    assert np.abs(states[-1]).min() > 0.9
+    np.testing.assert_allclose(states, plain_run(reservoir, x), atol=1e-13)
+
+
 def test_a_list_of_equal_arrays_is_several_sequences_and_nested_lists_are_one():
     x = noise(4, 30)
     assert [each.shape for each in Reservoir(8).run(list(x))] == [(30, 8)] * 4

@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Iterable
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, Self
 
 import numpy as np
 
 from ravine import storage
-from ravine.reservoir import checks, sparse, topologies
+from ravine.reservoir import checks, segments, sparse, topologies
 from ravine.reservoir.network import Network, Weights
 
 MAX_UNITS = 1_000_000
@@ -197,7 +197,11 @@ class Ensemble:
         noisy = any(member.noise for member in self.members)
         noise = np.array([m.draw_noise(0, len(inputs)) for m in self.members]) if noisy else None
         out = np.empty((len(self.members), len(inputs), network.units), network.dtype)
-        network.drive(inputs, edges, _start(network, state, len(xs)), out, noise)
+        start = _start(network, state, len(xs))
+        if noisy:
+            network.drive(inputs, edges, start, out, noise)
+        else:
+            segments.run(network, inputs, edges, start, partial(network.drive, inputs, out=out))
         return np.split(out, edges[1:-1], axis=1) if many else out
 
     def generate(
@@ -214,9 +218,8 @@ class Ensemble:
         if members != len(self.members) or rows != network.units + network.channels + 1:
             wanted = network.units + network.channels + 1
             raise ValueError(f"each reservoir needs a readout of {wanted} rows, for [h, x, y, 1]")
-        limits = np.repeat([[-np.inf], [np.inf]], outputs, axis=1)
         last = checks.spread("last", last, (members, outputs))[:, None]
-        return network.close_loop(readouts, limits, known, _start(network, state, 1), last)[:, 0]
+        return network.close_loop(readouts, None, known, _start(network, state, 1), last)[:, 0]
 
 
 @lru_cache(maxsize=4)  # a search over settings asks for the same few matrices many times

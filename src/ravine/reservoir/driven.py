@@ -4,11 +4,12 @@ A table's columns are [h, x, y one step back, 1, y] in scaled units, the third o
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ravine.reservoir import streaming
+from ravine.reservoir import segments, streaming
 from ravine.reservoir.core import Reservoir
 from ravine.reservoir.streaming import Piece, Scaling
 
@@ -80,7 +81,7 @@ class Driven:
             return np.hstack([x, before, np.ones((len(x), 1)), y])
 
         lengths, draw = [len(x) for x in xs], self._draw_noise if self.reservoir.noise else None
-        chunks = streaming.tables(self.network, lengths, columns, lambda _: start.state, draw)
+        chunks = streaming.tables(self.network, lengths, columns, start.state, draw)
         for pieces, table in chunks:
             self._note(table)
             if len(pieces) == 1:
@@ -97,8 +98,11 @@ class Driven:
     def follow(self, weights: np.ndarray, x: np.ndarray, start: Position) -> np.ndarray:
         """`close_loop`, again within the training range if it ran away: it would never return."""
         y = self.close_loop(weights, x, start)
-        ran_away = (y[..., None, :] == self._limits(WIDE)).any()
-        return self.close_loop(weights, x, start, NARROW) if ran_away else y
+        return self.close_loop(weights, x, start, NARROW) if self.ran_away(y) else y
+
+    def ran_away(self, y: np.ndarray) -> bool:
+        low, high = self._limits(WIDE)
+        return bool((((y == low) | (y == high)) & (low < high)).any())
 
     def _limits(self, margin: float) -> np.ndarray:
         return self.extremes + margin * np.ptp(self.extremes, axis=0) * [[-1], [1]]
@@ -121,19 +125,15 @@ class Driven:
         return [self.y.undo(y) for y in ys]
 
     def features(
-        self, xs: list[np.ndarray], starts: list[Position] | None = None, noisy: bool = False
+        self, xs: list[np.ndarray], noisy: bool = False
     ) -> Iterator[tuple[list[Piece], np.ndarray]]:
-        """The rows [h, x, 1] for new inputs, a chunk at a time, by default from rest."""
+        """The rows [h, x] for new inputs, from rest, a chunk at a time."""
 
         def columns(pieces: list[Piece]) -> np.ndarray:
-            x = self.x.apply(streaming.join(xs, pieces))
-            return np.hstack([x, np.ones((len(x), 1))])
-
-        def state(sequence: int) -> np.ndarray:
-            return (starts[sequence] if starts else self.rest).state
+            return self.x.apply(streaming.join(xs, pieces))
 
         noise = self._draw_noise if noisy and self.reservoir.noise else None
-        return streaming.tables(self.network, [len(x) for x in xs], columns, state, noise)
+        return streaming.tables(self.network, [len(x) for x in xs], columns, self.rest.state, noise)
 
     def _draw_noise(self, rows: int) -> np.ndarray:
         self.rows += rows
@@ -153,13 +153,16 @@ class Driven:
         return [self.follow(solution.weights, x, start) for x, start in runs], heads
 
     def _open(self, solution: Solution, xs: list[np.ndarray], starts: list[Position]) -> Any:
-        lengths, outputs, heads = [len(x) for x in xs], [], []
-        for pieces, table in self.features(xs, starts):
-            outputs.append(streaming.product(table, solution.weights))
-            if (early := streaming.steps(pieces) < SETTLING_WINDOW).any():
-                heads.append(streaming.product(table[early], solution.cautious))
-        return _split(outputs, lengths), _split(heads, [min(n, SETTLING_WINDOW) for n in lengths])
+        heads = self._read(solution.cautious, [x[:SETTLING_WINDOW] for x in xs], starts)
+        return self._read(solution.weights, xs, starts), heads
 
-
-def _split(parts: list[np.ndarray], lengths: list[int]) -> list[np.ndarray]:
-    return np.split(np.concatenate(parts), np.cumsum(lengths)[:-1])
+    def _read(self, weights: np.ndarray, xs: list[np.ndarray], starts: list[Position]) -> Any:
+        network, edges = self.network, np.cumsum([0, *map(len, xs)])
+        chunks = streaming.chunks([len(x) for x in xs], network.channels)
+        scaled = (self.x.apply(streaming.join(xs, pieces)) for pieces in chunks)
+        inputs = np.concatenate([each.astype(network.dtype) for each in scaled])
+        y = np.empty((1, len(inputs), self.outputs))
+        state = np.array([[start.state for start in starts]], network.dtype)
+        runner = partial(network.read_out, weights.T[None], inputs, y=y)
+        segments.run(network, inputs, edges, state, runner)
+        return np.split(y[0], edges[1:-1])

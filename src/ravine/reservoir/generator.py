@@ -102,6 +102,7 @@ class ESNGenerator(Estimator):
             best = trial.candidates()[0]
             self._readouts, self._by_history = trial.readouts(best)
             self._model, self._level = trial.model, several[-1][-1].astype(np.float64)
+            self._length = len(trial.signals[-1])
             self.difference_, self.ridge_ = bool(trial.difference), best.ridge
         return self
 
@@ -109,15 +110,15 @@ class ESNGenerator(Estimator):
         """What follows the last training series, or `history`. The model is not changed."""
         check_is_fitted(self)
         steps, model = checks.integer("steps", steps, 0), self._model
-        weights, start, level = self._readouts[0], model.end, self._level
+        start, level, length = model.end, self._level, self._length
         if history is not None:
             if checks.is_many(history):
                 raise ValueError("history must be one series, not several")
             (past,) = self._series("history", history, 1 + self.difference_, reset=False)
             signal = rehearsal.signal(past, self.difference_)
-            start, level = model.position_after(signal), past[-1]
-            if (rung := len(signal).bit_length() - 1) < len(self._by_history):
-                weights = self._readouts[self._by_history[rung]]
+            start, level, length = model.position_after(signal), past[-1], len(signal)
+        rung = length.bit_length() - 1
+        weights = self._readouts[self._by_history[rung] if rung < len(self._by_history) else 0]
         values = model.y.undo(model.close_loop(weights, np.empty((steps, 0)), start))
         values = level + values.cumsum(axis=0) if self.difference_ else values
         return values[:, 0] if self._flat else values
@@ -144,10 +145,11 @@ class ESNGenerator(Estimator):
     def _to_stored(self) -> tuple[Arrays, dict[str, Any]]:
         arrays = {"readouts": self._readouts, "by_history": self._by_history, "level": self._level}
         notes = {"flat": self._flat, "difference": self.difference_, "ridge": self.ridge_}
-        return arrays | self._model.to_arrays(), notes
+        return arrays | self._model.to_arrays(), notes | {"length": self._length}
 
     def _restore(self, reservoir: Reservoir, arrays: Arrays, notes: dict[str, Any]) -> None:
         self._model, self._level = Driven.from_arrays(reservoir, arrays), arrays["level"]
+        self._length = notes["length"]
         self._readouts, self._by_history = arrays["readouts"], arrays["by_history"]
         self._flat, self.difference_, self.ridge_ = (
             notes["flat"],

@@ -12,7 +12,7 @@ from numba import prange
 
 from ravine import jit, simd
 from ravine.reservoir import lanes
-from ravine.reservoir.lanes import LANES, gather, load, store, tanh
+from ravine.reservoir.lanes import LANES, gather, load, store, tanh, total
 
 LEAK, BIAS, INPUTS = range(3)  # the rows of a block of `dense`
 
@@ -114,46 +114,53 @@ def drive(
 
 
 @kernel
-def _close_one(
-    dense: Any, values: Any, sources: Any, readout: Any, limits: Any, known: Any, state: Any, y: Any
-) -> None:
-    units, given, outputs = len(state), known.shape[1], len(readout)
-    h = _doubled(state)
-    u = np.zeros((2, given + outputs), state.dtype)
+def _read_one(weights: Any, readout: Any, known: Any, state: Any, last: Any, y: Any) -> None:
+    dense, values, sources = weights
+    on_states, on_inputs, limits = readout
+    units, given, h = len(state), known.shape[1], _doubled(state)
+    u = np.zeros((2, given + len(last)), state.dtype)
     for t in range(len(known)):
         now = t & 1
-        _copy(known[t], u[now], given)
-        _copy(y[t], u[now, given:], outputs)
+        for i in range(given):
+            u[now, i] = known[t, i]
+        for j in range(len(last)):
+            u[now, given + j] = y[t - 1, j] if t else last[j]
         _step(dense, values, sources, u, now, h, units)
-        for j in range(outputs):
-            row = readout[j]
-            total = _dot(row[:units], h[1 - now]) + _dot(row[units:-1], u[now]) + row[-1]
-            y[t + 1, j] = min(max(total, limits[0, j]), limits[1, j])
+        for j in range(y.shape[1]):
+            sums = load(on_states, (j, 0)) * load(h, (1 - now, 0))
+            for first in range(LANES, units, LANES):
+                sums = sums + load(on_states, (j, first)) * load(h, (1 - now, first))
+            output = total(sums) + on_inputs[j, -1]
+            for i in range(u.shape[1]):
+                output += on_inputs[j, i] * u[now, i]
+            y[t, j] = min(max(output, limits[0, j]), limits[1, j])
     _copy(h[len(known) & 1], state, units)
 
 
-@kernel
-def _dot(a: Any, b: Any) -> float:
-    """Four sums at a time: one alone would wait on each addition."""
-    s0 = s1 = s2 = s3 = 0.0
-    for quarter in range(len(a) // 4):
-        i = 4 * quarter
-        s0, s1 = s0 + a[i] * b[i], s1 + a[i + 1] * b[i + 1]
-        s2, s3 = s2 + a[i + 2] * b[i + 2], s3 + a[i + 3] * b[i + 3]
-    for i in range(len(a) // 4 * 4, len(a)):
-        s0 += a[i] * b[i]
-    return (s0 + s1) + (s2 + s3)
-
-
 @threaded
-def close_loop(
-    dense: Any, values: Any, sources: Any, readout: Any, limits: Any, known: Any, state: Any, y: Any
+def read_out(
+    dense: Any,
+    values: Any,
+    sources: Any,
+    on_states: Any,
+    on_inputs: Any,
+    limits: Any,
+    known: Any,
+    edges: Any,
+    state: Any,
+    last: Any,
+    y: Any,
 ) -> None:
-    """y[t + 1] = readout·[h, u, 1] with u = [known[t], y[t]], for every member and start."""
-    starts = state.shape[1]
-    for job in prange(len(dense) * starts):
-        m, s = divmod(np.int64(job), starts)
-        _close_one(dense[m], values[m], sources[m], readout[m], limits, known, state[m, s], y[m, s])
+    """As `drive`, but only y[t] = readout·[h, u, 1] is kept.
+
+    The input u is known[t], followed by y[t − 1] if `last`, the output before the first, has width.
+    """
+    sequences = len(edges) - 1
+    for job in prange(len(dense) * sequences):
+        m, s = divmod(np.int64(job), sequences)
+        rows = slice(edges[s], edges[s + 1])
+        weights, readout = (dense[m], values[m], sources[m]), (on_states[m], on_inputs[m], limits)
+        _read_one(weights, readout, known[rows], state[m, s], last[m, s], y[m, rows])
 
 
 @kernel

@@ -57,8 +57,7 @@ def store(typing: Any, array: Any, index: Any, lanes: Any) -> Any:
     """The reverse of `load`, into an array of the same precision or a higher one."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        kind = context.get_value_type(Lanes(array.dtype))
-        value = values[2] if lanes.dtype == array.dtype else builder.fpext(values[2], kind)
+        value = _convert(context, builder, values[2], lanes, Lanes(array.dtype))
         builder.store(value, _address(context, builder, signature.args, values), align=1)
 
     return types.void(array, index, lanes), emit
@@ -89,6 +88,20 @@ def tanh(typing: Any, lanes: Any) -> Any:
     return lanes(lanes), emit
 
 
+@intrinsic
+def total(typing: Any, lanes: Any) -> Any:
+    """The sum of the lanes, by adding each to its partner at half the distance in turn."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        (x,), order = values, ir.VectorType(cgutils.int32_t, LANES)
+        for distance in 8, 4, 2, 1:
+            partners = order([lane ^ distance for lane in range(LANES)])
+            x = builder.fadd(x, builder.shuffle_vector(x, x, partners))
+        return builder.extract_element(x, cgutils.int32_t(0))
+
+    return lanes.dtype(lanes), emit
+
+
 def _address(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
     array = context.make_array(kinds[0])(context, builder, values[0])
     many = isinstance(kinds[1], types.BaseTuple)
@@ -97,10 +110,13 @@ def _address(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
     return builder.bitcast(first, context.get_value_type(Lanes(kinds[0].dtype)).as_pointer())
 
 
-def _broadcast(context: Any, builder: Any, value: Any, kind: Any, lanes: Lanes) -> Any:
-    """A scalar takes the precision of the vector, so float32 code needs no typed constants."""
+def _convert(context: Any, builder: Any, value: Any, kind: Any, lanes: Lanes) -> Any:
+    """A scalar takes the precision of the vector, so float32 code needs no typed constants.
+
+    Of two vectors, the left one sets the precision, and must not be the narrower.
+    """
     if isinstance(kind, Lanes):
-        return value
+        return value if kind == lanes else builder.fpext(value, context.get_value_type(lanes))
     return lanes.vectors(builder).splat(context.cast(builder, value, kind, lanes.dtype))
 
 
@@ -110,7 +126,7 @@ def _define(operation: Callable[..., Any]) -> None:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         operands = (
-            _broadcast(context, builder, value, kind, signature.return_type)
+            _convert(context, builder, value, kind, signature.return_type)
             for value, kind in zip(values, signature.args, strict=True)
         )
         return getattr(signature.return_type.vectors(builder), operation.__name__)(*operands)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ravine.reservoir import kernels, sparse
+from ravine.reservoir.lanes import LANES, aligned_zeros
 
 THREADS_FROM = 200_000  # unit updates; less work than this is over before a second thread starts
 
@@ -73,28 +74,44 @@ class Network:
         threads = _threads(state, len(inputs) // state.shape[1])
         kernels.drive(threads, *self.arrays, inputs, edges, state, out, noise is not None)
 
-    def close_loop(
+    def read_out(
         self,
         readouts: np.ndarray,
-        limits: np.ndarray,
         known: np.ndarray,
+        edges: Any,
         state: np.ndarray,
-        last: np.ndarray,
-    ) -> np.ndarray:
-        """Feed the outputs back, from `last` on: (members, sequences, steps, outputs).
+        y: np.ndarray,
+        last: np.ndarray | None = None,
+        limits: np.ndarray | None = None,
+    ) -> None:
+        """As `drive`, into y (members, steps, outputs), within limits[0] and limits[1].
 
-        A readout is (outputs, units + channels + 1). Outputs stay within limits[0] and limits[1].
+        A readout is (outputs, units + channels + 1). With `last`, the outputs are fed back.
         """
-        outputs = readouts.shape[1]
-        self._check_channels(known.shape[1] + outputs)
-        self._check_state(state, state.shape[1])
-        if readouts.shape != (len(state), limits.shape[1], self.units + self.channels + 1):
+        outputs = y.shape[2]
+        before = np.empty((*state.shape[:2], 0 if last is None else outputs))
+        before[:] = 0 if last is None else last
+        limits = np.repeat([[-np.inf], [np.inf]], outputs, axis=1) if limits is None else limits
+        self._check_channels(known.shape[1] + before.shape[2])
+        self._check_state(state, len(edges) - 1)
+        wanted = (len(state), outputs, self.units + self.channels + 1), (2, outputs)
+        if (readouts.shape, limits.shape) != wanted or y.shape[:2] != (len(state), len(known)):
             raise ValueError(f"readouts of shape {readouts.shape} do not fit these reservoirs")
-        y = np.empty((*state.shape[:2], len(known) + 1, outputs))
-        y[:, :, 0] = last
-        arrays = (np.require(each, np.float64, ["C", "W"]) for each in (readouts, limits, known))
-        kernels.close_loop(_threads(state, len(known)), *self.arrays, *arrays, state, y)
-        return y[:, :, 1:]
+        on_states = aligned_zeros((len(state), outputs, -(-self.units // LANES) * LANES), float)
+        on_states[..., : self.units] = readouts[..., : self.units]
+        arrays = [np.require(a, float, ["C", "W"]) for a in (readouts[..., self.units :], limits)]
+        inputs = np.require(known, self.dtype, ["C", "W"]), np.asarray(edges, np.int64)
+        threads = _threads(state, len(known) // state.shape[1])
+        kernels.read_out(threads, *self.arrays, on_states, *arrays, *inputs, state, before, y)
+
+    def close_loop(
+        self, readouts: np.ndarray, limits: Any, known: np.ndarray, state: np.ndarray, last: Any
+    ) -> np.ndarray:
+        """Feed the outputs back from each start: (members, starts, steps, outputs)."""
+        members, starts, steps, outputs = *state.shape[:2], len(known), readouts.shape[1]
+        y, edges = np.empty((members, starts * steps, outputs)), np.arange(starts + 1) * steps
+        self.read_out(readouts, np.tile(known, (starts, 1)), edges, state, y, last, limits)
+        return y.reshape(members, starts, steps, outputs)
 
     def _check_state(self, state: np.ndarray, sequences: int) -> None:
         if state.shape != (wanted := (len(self.members), sequences, self.units)):

@@ -24,6 +24,7 @@ RIDGES = tuple(10.0**power for power in (-20, -15, -12, -9, -7, -5, -3, -1, 1)) 
 FALLBACK_JITTERS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
 HISTORIES = tuple(2**power for power in range(9))  # steps; after twice the last, the start is gone
 EXACT = 1e-24  # a squared error that is all rounding, so that exact models tie
+LONG_RUN, RUNAWAY = 600, 10.0  # steps, and the factor on the error of a loop that runs away in them
 HOPELESS = 1000  # times the least error; the rest of a ladder is then skipped
 
 
@@ -103,10 +104,20 @@ class Rehearsal:
     def _walk(self, ladder: Iterable[Any], earlier: Sequence[Candidate] = ()) -> list[Candidate]:
         found = list(earlier)
         for jitter, ridge, weights in ladder:
-            found.append(Candidate(error := self._held_error(weights), jitter, ridge, weights))
+            error = self._held_error(weights)
+            found.append(Candidate(error * self._runaway(weights), jitter, ridge, weights))
             if error > HOPELESS * min(each.error for each in found):
                 break
         return sorted(found, key=lambda each: each.error)
+
+    def _runaway(self, weights: np.ndarray) -> float:
+        """A factor against a loop that leaves the data's range when it runs for long."""
+        if self.difference or not len(self._origins):  # a growing trend is meant to leave it
+            return 1.0
+        rows, model = self._held[self._origins[::4]], self.model
+        start = Position(rows[:, : model.network.units], rows[:, -model.outputs :])
+        paths = model.close_loop(weights, np.empty((LONG_RUN, 0)), start)
+        return RUNAWAY if model.ran_away(paths) else 1.0
 
     def _held_error(self, weights: np.ndarray) -> float:
         if not len(origins := self._origins):

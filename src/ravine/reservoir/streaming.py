@@ -98,13 +98,13 @@ def tables(
     network: Network,
     lengths: Sequence[int],
     columns: Callable[[list[Piece]], np.ndarray],
-    start: Callable[[int], np.ndarray],
+    start: np.ndarray,
     noise: Callable[[int], np.ndarray] | None = None,
 ) -> Iterator[tuple[list[Piece], np.ndarray]]:
     """Each chunk's pieces and its table [states, columns], which the next chunk overwrites.
 
-    The first of the `columns` drive the network. `start` gives a sequence's first state, and
-    `noise` the state noise for so many more rows.
+    The first of the `columns` drive the network. Each sequence begins in the state `start`, and
+    `noise` gives the state noise for so many more rows.
     """
     buffer, carried = np.empty((0, 0)), None
     for pieces in chunks(lengths, network.units + network.channels):
@@ -113,7 +113,7 @@ def tables(
             buffer = np.empty((len(known), network.units + known.shape[1]))
         table = buffer[: len(known)]
         table[:, network.units :] = known
-        firsts = [carried if piece.start else start(piece.sequence) for piece in pieces]
+        firsts = [carried if piece.start else start for piece in pieces]
         state = np.array([firsts], network.dtype)
         edges = np.cumsum([0, *(piece.stop - piece.start for piece in pieces)])
         added = noise(len(known)) if noise else None
