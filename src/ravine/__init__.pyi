@@ -3,6 +3,7 @@ from . import curvature as curvature
 from . import forecast as forecast
 from . import nn as nn
 from . import optim as optim
+from . import ranks as ranks
 from . import reservoir as reservoir
 from . import text as text
 from . import training as training

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ravine import ranks
 from ravine.compare import tuning, verdict
 from ravine.compare.built_in import PROBLEMS
 from ravine.compare.course import Course
@@ -63,7 +64,7 @@ def race(
     entrants = field_of(
         problem.optimizers if optimizers is None else optimizers, batch_sizes, schedules
     )
-    with bar(progress) as show:
+    with ranks.alone(), bar(progress) as show:
         return _Race(problem, entrants, seconds, seeds, show).results(target_loss)
 
 

@@ -7,6 +7,8 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor
 
+from ravine.ranks import Pool
+
 Closure = Callable[[], Any]
 
 
@@ -67,10 +69,15 @@ class Evaluation:
 Parts = TypeVar("Parts", list[Tensor], dict[Any, Tensor])
 
 
-def average(evaluations: Iterable[Evaluation], measure: Callable[[Evaluation], Parts]) -> Parts:
+def average(
+    evaluations: Iterable[Evaluation],
+    measure: Callable[[Evaluation], Parts],
+    pool: Pool | None = None,
+) -> Parts:
     """`measure` of the joined batches, for any tensors that are linear in the loss.
 
     Every sum over data is taken here: losses, gradients, products and preconditioner factors.
+    A `pool` joins the batches of all ranks.
     """
     totals: dict[Any, Tensor] = {}
     shares, parts = 0.0, None
@@ -82,10 +89,13 @@ def average(evaluations: Iterable[Evaluation], measure: Callable[[Evaluation], P
                 totals[key] = totals[key].add_(part, alpha=share) if key in totals else share * part
             shares += evaluation.share or 0.0
         del evaluation  # free this batch's graph before the next is built
-    if parts is None:
+    keyed = isinstance(parts, dict)
+    if pool is not None:
+        totals, shares, keyed = pool.total(totals, shares, keyed)
+    if not (totals or keyed):
         raise ValueError("the Objective has no batch with a target that counts")
     means = [total.div_(shares or 1.0) for total in totals.values()]
-    return totals if isinstance(parts, dict) else means
+    return totals if keyed else means  # type: ignore[return-value]
 
 
 def tensors(nested: Any) -> tuple[Tensor, ...]:

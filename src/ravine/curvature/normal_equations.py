@@ -46,7 +46,7 @@ class Equations(Protocol):
 def normal_equations(problem: Problem, dtype: torch.dtype) -> Equations:
     """The equations in the smaller of parameter space and residual space."""
     params, like = problem.params, problem.origin.new_empty(0, dtype=dtype)
-    squares = Squares.find(problem.evaluate(), params) if problem.single_batch else None
+    squares = Squares.find(problem.evaluate(), params) if problem.whole else None
     if squares is None or not squares.blocks:
         require_memory(4 * params.size**2, like)
         return Accumulated(problem, dtype)

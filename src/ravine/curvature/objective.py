@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
+from ravine import ranks
 from ravine.curvature import graph
 from ravine.curvature.closures import Evaluation, average
 
@@ -20,6 +22,8 @@ class Objective:
     class weights and `reduction="sum"` come out right, inside a function of yours too. Any other
     loss is taken as a mean over examples, unless `weight(x, y)` gives each batch's share.
 
+    Under torch.distributed each rank gives its own batches, and those of all ranks are joined.
+
     >>> optimizer.step(Objective(model, nn.CrossEntropyLoss(), loader))
     """
 
@@ -30,13 +34,16 @@ class Objective:
         batches: Iterable[Any],
         weight: Callable[[Any, Any], float | Tensor] | None = None,
     ) -> None:
+        if isinstance(model, DistributedDataParallel):  # whose hooks wait for a `backward`
+            model = model.module
         self.model, self.loss_fn, self.weight = model, loss_fn, weight
         # A step passes over the batches many times, which an iterator would not survive.
         self.batches = list(batches) if isinstance(batches, Iterator) else batches
 
     def __call__(self) -> Tensor:
         """The loss, with no graph."""
-        return average(map(self.evaluate, self.batches), lambda each: [each.loss.detach()])[0]
+        pool = ranks.Pool() if ranks.count() > 1 else None
+        return average(map(self.evaluate, self.batches), lambda each: [each.loss.detach()], pool)[0]
 
     def evaluate(self, batch: Any) -> Evaluation:
         """One batch's forward pass, and its share of the whole."""

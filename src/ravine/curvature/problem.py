@@ -8,6 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ravine import ranks
 from ravine.curvature.closures import Closure, Evaluation, Parts, average
 from ravine.curvature.objective import Objective
 from ravine.curvature.parameters import Parameters
@@ -32,8 +33,15 @@ class Problem:
         self.params = params if isinstance(params, Parameters) else Parameters(params)
         self.replay = Replay(self.params.device, self.twice_differentiable)
         self.origin = self.params.read()
+        shared = isinstance(source, Objective) and ranks.count() > 1
+        self.pool = ranks.Pool(self.params.device) if shared else None
         self._kept: Evaluation | None = None
         self._away = False
+
+    @property
+    def whole(self) -> bool:
+        """Whether one forward pass in this process is all of the data."""
+        return self.pool is None and self.single_batch
 
     @property
     def single_batch(self) -> bool:
@@ -56,14 +64,16 @@ class Problem:
         if self.single_batch:
             evaluation = self.evaluate()
             with torch.enable_grad():
-                return measure(evaluation)
+                return (
+                    average([evaluation], measure, self.pool) if self.pool else measure(evaluation)
+                )
         with self.replay():
-            return average(self._evaluations(), measure)
+            return average(self._evaluations(), measure, self.pool)
 
     @property
     def loss(self) -> Tensor:
         """The closure's own loss at the origin, without weight decay."""
-        return self.evaluate().loss.detach() if self.single_batch else self._first_order[0]
+        return self.evaluate().loss.detach() if self.whole else self._first_order[0]
 
     @cached_property
     def value(self) -> float:

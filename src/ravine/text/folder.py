@@ -5,7 +5,7 @@
     checkpoint.safetensors  the state of the latest run, which only `--resume` reads
 
 Each file is replaced atomically. The vocabulary only ever grows at its end, and the weights say how
-much of it they use, so the folder opens whichever write was the last to finish.
+much of it they use, so the folder opens whichever write was the last to finish. Only rank 0 writes.
 """
 
 import json
@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from ravine import storage
+from ravine import ranks, storage
 from ravine.text.network import Architecture, Network
 from ravine.text.vocabulary import LEVELS, Vocabulary
 
@@ -38,13 +38,22 @@ class Folder:
             self.read()  # another program's file is refused; ours, with no weights, may go
         return False
 
-    def describe(self, network: Network, vocabulary: Vocabulary, run: dict[str, Any]) -> None:
+    def describe(
+        self, network: Network, vocabulary: Vocabulary, run: dict[str, Any], new_run: bool
+    ) -> None:
         content = {"kind": KIND, "version": VERSION, "architecture": asdict(network.architecture)}
         content |= {"run": run, "level": vocabulary.level, "tokens": vocabulary.tokens}
-        self.path.mkdir(parents=True, exist_ok=True)
-        storage.write_atomically(self.description, json.dumps(content, indent=1).encode())
+        ranks.gather(None)  # every rank has looked at the folder
+        if not ranks.index():
+            self.path.mkdir(parents=True, exist_ok=True)
+            if new_run:
+                self.checkpoint.unlink(missing_ok=True)
+            storage.write_atomically(self.description, json.dumps(content, indent=1).encode())
+        ranks.gather(None)
 
     def save(self, network: Network, vocabulary: Vocabulary) -> None:
+        if ranks.index():
+            return
         arrays = {name: value.cpu().numpy() for name, value in network.state_dict().items()}
         settings = {"tokens": len(vocabulary), "digest": _digest(network.architecture, vocabulary)}
         storage.save(self.weights, f"{KIND}'s weights", VERSION, arrays, settings)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ravine import optim
+from ravine import optim, ranks
 from ravine.text import scoring
 from ravine.text.network import Network
 from ravine.text.recipe import Recipe
@@ -28,6 +28,7 @@ class Learner(nn.Module):
     def __init__(self, network: Network, split: Split, counts: np.ndarray, recipe: Recipe) -> None:
         super().__init__()
         self.split, self.recipe, self.best_loss = split, recipe, math.inf
+        ranks.copy_from_first(list(network.parameters()))
         network.dropout = recipe.dropout
         self.network = network.train().requires_grad_(True)
         self.average = copy.deepcopy(network).requires_grad_(False)
@@ -48,8 +49,10 @@ class Learner(nn.Module):
         )
 
     def validate(self) -> float:
-        ids = torch.from_numpy(self.split.validation).to(self.device)
-        return float(scoring.read(self.average.eval(), ids)[0].mean())
+        every = torch.from_numpy(self.split.validation)
+        own = every[:, ranks.index() :: ranks.count()].to(self.device)
+        nats = float(scoring.read(self.average.eval(), own)[0].sum()) if own.numel() else 0.0
+        return sum(ranks.each(nats)[0]) / every[1:].numel()
 
     def keep_if_best(self, loss: float) -> bool:
         if better := loss < self.best_loss:
@@ -86,12 +89,15 @@ class StreamLearner(Learner):
 
     def forward(self, _: None) -> Tensor:
         streams, length = self.recipe.batch_size, self.recipe.sequence_length
-        starts = self.position + np.arange(streams) * self.split.tokens // streams
+        own = np.arange(ranks.index(), max(streams, ranks.count()), ranks.count())
+        starts = self.position + own * self.split.tokens // streams
+        if self.state is not None and self.state.shape[2] != len(own):  # resumed on other ranks
+            self.state = None
         ids = self.windows(starts, length + 1)
         hidden, last = self.network(
             ids[:-1], self.state if self.state is None else self.state.to(self.device)
         )
-        self.state = last.detach() * (torch.rand(streams, 1, device=self.device) > self._RESET)
+        self.state = last.detach() * (torch.rand(len(own), 1, device=self.device) > self._RESET)
         self.position += length
         return self.network.costs(hidden, ids[1:])[0].mean()
 

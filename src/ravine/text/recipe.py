@@ -7,9 +7,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
-from ravine import optim
+from ravine import optim, ranks
 from ravine.text.network import Architecture
 from ravine.text.softmax import HEAD
 from ravine.training.budget import Budget
@@ -55,6 +53,7 @@ class Job:
     vocabulary: int
     budget: Budget
     optimizer: str
+    threads: int  # of all ranks
 
     def __post_init__(self) -> None:
         if self.optimizer not in optim.NAMES:
@@ -109,12 +108,13 @@ class Job:
     def _tokens(self, work: int) -> float:
         """That a budget in seconds pays for."""
         share = 1 / 3 if self.optimizer in SECOND_ORDER else 1
-        return share * (self.budget.seconds or 0) * torch.get_num_threads() * _WORK_A_SECOND / work
+        return share * (self.budget.seconds or 0) * self.threads * _WORK_A_SECOND / work
 
     def _batch(self, work: int) -> tuple[int, int]:
         if self.optimizer in SECOND_ORDER:
             return 64, 48
         batch, length = (32, 32) if work < 200_000 else (48, 32) if work < 500_000 else (64, 32)
+        batch = max(batch, 16 * ranks.count())
         return min(batch, max(1, self.corpus // (4 * length))), length
 
     def _rate(self, architecture: Architecture, steps: float) -> float:

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from ravine import linalg
+from ravine import linalg, ranks
 from ravine.text.files import Paths, listed
 from ravine.text.folder import Folder
 from ravine.text.learners import Learner, StreamLearner, WindowLearner
-from ravine.text.model import LanguageModel, load
+from ravine.text.model import LanguageModel
 from ravine.text.network import Network
 from ravine.text.plan import Plan
 from ravine.text.recipe import SECOND_ORDER, Job
@@ -22,6 +22,7 @@ from ravine.training.budget import Budget
 from ravine.training.randomness import seeded
 
 log = logging.getLogger(__name__)
+log.addFilter(lambda _: not ranks.index())
 
 _USUAL_BUDGET = Budget(seconds=60)
 _VOCABULARY = 50_000
@@ -78,6 +79,7 @@ def train(
     asked = None if seconds is None and steps is None else Budget(steps=steps, seconds=seconds)
     shape = _given(model=model and model.lower(), size=size, layers=layers, factors=factors)
     settings = _given(optimizer=optimizer and optimizer.lower(), **settings)
+    ranks.join()
     folder, target = Folder(out), _device(device)
     earlier, known = _earlier(folder, resume, level, shape)
 
@@ -97,7 +99,7 @@ def train(
         else:
             asked = asked or (earlier.asked if earlier else _USUAL_BUDGET)
             name = settings.pop("optimizer", earlier.recipe.optimizer if earlier else "muon")
-            job = Job(split.tokens, tokens, asked, name)
+            job = Job(split.tokens, tokens, asked, name, sum(ranks.gather(torch.get_num_threads())))
             if earlier and folder.weights.exists():
                 network = folder.load()[0].grown(tokens)
             else:
@@ -109,12 +111,10 @@ def train(
         arguments = learner.arguments() | plan.budget.limits | {"progress": progress}
 
         # Every refusal comes before this point, where the folder first changes.
-        if not same_run:
-            folder.checkpoint.unlink(missing_ok=True)
-        folder.describe(network, corpus.vocabulary, plan.stored(folder))
+        folder.describe(network, corpus.vocabulary, plan.stored(folder), new_run=not same_run)
         log.info("%s; %s tokens to learn", network.summary(known.unit), f"{split.tokens:,}")
         history = _fit(learner, arguments, folder, corpus.vocabulary)
-    trained = load(out)
+    trained = LanguageModel(learner.best.cpu().eval(), corpus.vocabulary, folder)
     trained.history = history
     return trained
 
@@ -179,10 +179,11 @@ def _most_tokens(given: int | None, known: Vocabulary) -> int:
 
 
 def _device(device: str | torch.device | None) -> torch.device:
+    if device in (None, "cuda") and torch.cuda.is_available():
+        device = f"cuda:{os.environ.get('LOCAL_RANK', torch.cuda.current_device())}"
+        torch.cuda.set_device(device)
     try:
-        return torch.empty(
-            0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")
-        ).device
+        return torch.empty(0, device=device or "cpu").device
     except (AssertionError, ImportError, RuntimeError) as error:
         raise ValueError(f"cannot use --device {device}: {str(error).splitlines()[0]}") from None
 

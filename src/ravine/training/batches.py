@@ -7,9 +7,19 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+)
+
+from ravine import ranks
 
 _DATASET_BATCH = 64
+_END = object()
 
 
 class Exhausted(Exception):
@@ -53,11 +63,14 @@ class Sampler(Feed):
 
     def take(self, size: int | None = None) -> Any:
         super().take()
-        return self._sample(size or self._USUAL)
+        return self._sample(max(1, ranks.share(size or self._USUAL)))
 
 
 class Examples(Feed):
-    """Tensors with examples along the first axis, in a new order every epoch."""
+    """Tensors with examples along the first axis, in a new order every epoch.
+
+    All ranks hold the same tensors and agree on each batch, of which each takes its own rows.
+    """
 
     resizable = True
     examples: int
@@ -76,11 +89,11 @@ class Examples(Feed):
     def take(self, size: int | None = None) -> Any:
         if size is None or size >= self.examples:
             self._advance(self.examples - self._position)
-            return self.tensors
+            return _own(self.tensors)
         span = slice(self._position, min(self._position + size, self.examples))
         batch = rows(self.tensors, self._shuffled()[span] if self._shuffle else span)
         self._advance(span.stop - span.start)
-        return batch
+        return _own(batch)
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("epochs", "_epoch", "_position", "_seed")}
@@ -88,7 +101,7 @@ class Examples(Feed):
     def _shuffled(self) -> Tensor:
         if self._order is None:
             if not self._position:  # a resumed epoch has its seed already
-                self._seed = int(torch.randint(2**62, ()))
+                self._seed = ranks.gather(int(torch.randint(2**62, ())))[0]
             generator = torch.Generator().manual_seed(self._seed)
             self._order = torch.randperm(self.examples, generator=generator)
         return self._order
@@ -101,7 +114,10 @@ class Examples(Feed):
 
 
 class Batches(Feed):
-    """An iterable of ready batches, which starts again each epoch unless it is an iterator."""
+    """An iterable of ready batches, which starts again each epoch unless it is an iterator.
+
+    Among several ranks, it is this rank's own share of the data.
+    """
 
     def __init__(self, batches: Iterable[Any]) -> None:
         self.batches = batches
@@ -112,17 +128,19 @@ class Batches(Feed):
 
     def take(self, size: int | None = None) -> Any:
         if self._iterator is None:
-            self._opening_rng, self._iterator = torch.get_rng_state(), iter(self.batches)
-        try:
-            batch = next(self._iterator)
-        except StopIteration:
-            if not self._position:
-                raise ValueError("data holds no batches") from None
-            if isinstance(self.batches, Iterator):
-                raise Exhausted from None
+            self._opening_rng = torch.get_rng_state()
+            self._iterator = self._opened()
+        batch = next(self._iterator, _END)
+        if batch is _END and not self._position:
+            raise ValueError("data holds no batches")
+        if isinstance(self.batches, Iterator) and any(ranks.each(batch is _END)[0]):
+            raise Exhausted
+        if batch is _END:
             self.length = self._position
             self._end_epoch()
-            raise Restarted from None
+            if ranks.count() > 1:  # the others are waiting for this step
+                return self.take()
+            raise Restarted
         self._position += 1
         self.epochs = self._epoch + (self._position / self.length if self.length else 0)
         if self._position == self.length and not isinstance(self.batches, Iterator):
@@ -142,9 +160,14 @@ class Batches(Feed):
         super().load_state_dict(state)
         if self._position:
             torch.set_rng_state(self._opening_rng)
-            self._iterator = iter(self.batches)
+            self._iterator = self._opened()
             for _ in itertools.islice(self._iterator, self._position):
                 pass
+
+    def _opened(self) -> Iterator[Any]:
+        if isinstance(sampler := getattr(self.batches, "sampler", None), DistributedSampler):
+            sampler.set_epoch(self._epoch)
+        return iter(self.batches)
 
     def _end_epoch(self) -> None:
         self._epoch, self._position, self._iterator = self._epoch + 1, 0, None
@@ -166,8 +189,7 @@ def feed_of(data: Any, like: Tensor, batch_size: int | None = None, shuffle: boo
     if isinstance(data, tuple) and data and all(map(_is_array, data)):
         return Examples(tuple(_tensor(part, like) for part in data), shuffle)
     if isinstance(data, Dataset):
-        shuffle = shuffle and not isinstance(data, IterableDataset)
-        return Batches(DataLoader(data, batch_size or _DATASET_BATCH, shuffle))
+        return Batches(_loader(data, batch_size or _DATASET_BATCH, shuffle))
     if isinstance(data, Iterable) and not isinstance(data, str | dict):
         return Batches(data)
     if callable(data):
@@ -193,6 +215,23 @@ def count(batch: Any) -> int:
         return len(batch) if batch.ndim else 1
     parts = list(batch.values()) if isinstance(batch, dict) else batch
     return count(parts[0]) if isinstance(parts, tuple | list) and parts else 1
+
+
+def _own(batch: Any) -> Any:
+    if ranks.count() == 1:
+        return batch
+    own = rows(batch, slice(ranks.index(), None, ranks.count()))
+    return own if count(own) else Joined([])
+
+
+def _loader(data: Dataset, size: int, shuffle: bool) -> DataLoader:
+    size = -(-size // ranks.count())
+    if isinstance(data, IterableDataset):
+        return DataLoader(data, size)
+    if ranks.count() == 1:
+        return DataLoader(data, size, shuffle)
+    own = Subset(data, range(ranks.index(), len(data), ranks.count()))  # type: ignore[arg-type]
+    return DataLoader(own, size, shuffle)
 
 
 def _is_array(value: Any) -> bool:

@@ -1,14 +1,14 @@
 """Everything that a run needs to go on exactly, in one file that holds no code."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ravine import storage
+from ravine import ranks, storage
 
 KIND, VERSION = "training checkpoint", 1
 
@@ -18,10 +18,19 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> Any: ...
 
 
-def save(path: str | os.PathLike[str], parts: Mapping[str, Stateful]) -> None:
+def save(
+    path: str | os.PathLike[str], parts: Mapping[str, Stateful], own: Collection[str] = ()
+) -> None:
+    """Rank 0 writes. The other ranks send it the parts that they have their `own` of."""
     arrays: dict[str, np.ndarray] = {}
+    if ranks.index():
+        parts = {_of_rank(name): parts[name] for name in own}
     settings = {name: _encode(part.state_dict(), name, arrays) for name, part in parts.items()}
-    storage.save(path, KIND, VERSION, arrays, settings)
+    others = ranks.gather((arrays, settings) if ranks.index() else None)[1:]
+    if not ranks.index():
+        for their_arrays, their_settings in others:
+            arrays, settings = arrays | their_arrays, settings | their_settings
+        storage.save(path, KIND, VERSION, arrays, settings)
 
 
 def load(path: str | os.PathLike[str], parts: Mapping[str, Stateful]) -> None:
@@ -29,9 +38,27 @@ def load(path: str | os.PathLike[str], parts: Mapping[str, Stateful]) -> None:
     arrays, settings, _ = storage.load(path, KIND, VERSION)
     for name, part in parts.items():
         try:
-            part.load_state_dict(_decode(settings[name], arrays))
+            part.load_state_dict(_decode(settings.get(_of_rank(name), settings[name]), arrays))
         except (KeyError, RuntimeError, ValueError) as error:
             raise ValueError(f"{path} is from a run with another {name}: {error}") from None
+
+
+def _of_rank(name: str) -> str:
+    return f"{name} of rank {ranks.index()}"
+
+
+class Buffers:
+    """A model's state without its parameters."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self.model.state_dict(keep_vars=True).items()
+        return {name: value for name, value in state if not isinstance(value, nn.Parameter)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.model.load_state_dict(state, strict=False)
 
 
 class Same:
@@ -65,7 +92,7 @@ class Tensors:
 
 def _encode(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
     """JSON for `value`. Every JSON object in it is a tag; the tensors go to `arrays`."""
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor) and not hasattr(value, "device_mesh"):  # FSDP's shards have one
         if value.is_sparse:
             value = value.coalesce()
             return {"sparse": _encode([value.indices(), value.values(), value.shape], name, arrays)}

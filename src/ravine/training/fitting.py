@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ravine import optim
+from ravine import optim, ranks
 from ravine.optim.second_order.base import SecondOrder
 from ravine.training.batches import Batches, feed_of
 from ravine.training.budget import Budget
@@ -80,8 +80,10 @@ def fit(
         seed: Seeds torch's generators for this run only.
         progress: Whether to show a bar on stderr; by default, only on a terminal.
 
+    Under `torchrun`, every rank makes the same call, and they share the work.
     A run that diverges stops with its last good weights and a warning.
     """
+    ranks.join()
     budget = Budget(epochs, steps, seconds)
     _check(batch_size, validate_every, clip)
     if keep_best and validation is None:

@@ -8,10 +8,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from ravine import ranks
+
 
 @contextmanager
 def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
-    """Seed torch, and afterwards let the caller's stream go on where it was. None does nothing."""
+    """Seed torch, and afterwards let the caller's stream go on where it was. None does nothing.
+
+    Ranks after the first get streams of their own, so that they draw different data and dropout.
+    """
+    if ranks.index():
+        seed = (int(torch.randint(2**62, ())) if seed is None else seed) + 2**20 * ranks.index()
     if seed is None:
         yield
         return

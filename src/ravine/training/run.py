@@ -1,6 +1,7 @@
 """The training loop."""
 
 import math
+import statistics
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,13 +12,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from ravine import ranks
 from ravine.curvature.closures import tensors
 from ravine.training import checkpoint
 from ravine.training.batches import Exhausted, Restarted
 from ravine.training.budget import Budget, Clock
 from ravine.training.history import History, Interrupted, Validation
 from ravine.training.randomness import Randomness
-from ravine.training.steppers import Stepper
+from ravine.training.steppers import Stepper, is_wrapped
 from ravine.training.watching import deferred_interrupts, progress_bar
 
 _VALIDATIONS = 20  # in a run whose budget is not in epochs
@@ -68,8 +70,14 @@ class Run:
         buffers = list(model.buffers()) if isinstance(model, nn.Module) else []
         self._good = Snapshot(self.stepper.params + buffers)
         self._best = Snapshot(self.stepper.params + buffers)
+        self._interrupted = False
         self._checked_at = 0  # the step of the last validation
-        if self.path and self.path.exists():
+        if not is_wrapped(model):
+            ranks.copy_from_first(self._good.tensors)
+        found = ranks.gather(bool(self.path and self.path.exists()))
+        if any(found) != all(found):
+            raise ValueError(f"only some ranks can see {self.path}: put it where all can read it")
+        if self.path and all(found):
             checkpoint.load(self.path, self._parts())
             self._checked_at = self.history.steps
         self._clock = Clock(self.history.elapsed)
@@ -80,13 +88,14 @@ class Run:
         with (
             self._clock.listening(),
             deferred_interrupts(self.path is not None) as interrupt,
-            progress_bar(history, progress) as redraw,
+            progress_bar(history, False if ranks.index() else progress) as redraw,
         ):
+            self._interrupt = interrupt
             history.stop_reason = self._measure()
             while not history.stop_reason:
                 history.stop_reason = self._iterate()
                 redraw()
-                if interrupt.is_set() and not history.stop_reason:
+                if self._interrupted and not history.stop_reason:
                     history.stop_reason = "interrupted"
                 elif self.path and history.elapsed - saved_at > _CHECKPOINT_SECONDS:
                     saved_at = history.elapsed
@@ -107,11 +116,16 @@ class Run:
             reason = self._measure()
             if self.scheduler and not isinstance(self.scheduler, ReduceLROnPlateau):
                 self.scheduler.step()
-            if self.callback and (answer := self.callback(history)):
-                reason = answer if isinstance(answer, str) else "callback"
+            reason = self._call_back() or reason
         if self._milestone() != before:
             self._check()
         return reason
+
+    def _call_back(self) -> str:
+        answer = self.callback and self.callback(self.history)
+        stop, interrupted = map(any, ranks.each(bool(answer), self._interrupt.is_set()))
+        self._interrupted = interrupted
+        return "" if not stop else answer if isinstance(answer, str) and answer else "callback"
 
     def _step(self) -> bool:
         """Whether the loss was finite. The weights that a loss belongs to are those before it."""
@@ -133,7 +147,9 @@ class Run:
     def _measure(self) -> str:
         """Update the progress, and name the limit that was reached, if one was."""
         history = self.history
-        history.epochs = self.stepper.feed.epochs
+        epochs, seconds = ranks.each(self.stepper.feed.epochs, history.elapsed)
+        history.epochs = min(epochs)  # all ranks must come to the same decisions
+        history.seconds[-1:] = [max(seconds)] * bool(history.seconds)
         spent, name = self.budget.spent(
             epochs=history.epochs, steps=history.steps, seconds=history.elapsed
         )
@@ -154,7 +170,7 @@ class Run:
             return
         if self.validate:
             with self.stepper.task.evaluating():
-                loss = float(self.validate())
+                loss = statistics.fmean(ranks.each(float(self.validate()))[0])
             history.validation.append(Validation(history.steps, self._clock(), loss))
             if self.keep_best:
                 self._best.offer(loss, history.steps)
@@ -194,12 +210,14 @@ class Run:
 
     def _save(self) -> None:
         if self.path and self.history.stop_reason != "diverged" and _finite(self.stepper.params):
-            checkpoint.save(self.path, self._parts())
+            parts = self._parts()
+            checkpoint.save(self.path, parts, parts.keys() & {"buffers", "data", "randomness"})
 
     def _parts(self) -> dict[str, checkpoint.Stateful]:
         stepper, model = self.stepper, self.stepper.task.model
         parts: dict[str, Any] = {
             "model": model if isinstance(model, nn.Module) else None,
+            "buffers": checkpoint.Buffers(model) if isinstance(model, nn.Module) else None,
             "loose parameters": checkpoint.Tensors(_outside(model, stepper.params)),
             "optimizer class": checkpoint.Same(type(stepper.optimizer).__name__),
             "optimizer": stepper.optimizer,

@@ -5,10 +5,13 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from ravine import ranks
+from ravine.curvature.closures import Evaluation, average
 from ravine.optim.second_order.base import SecondOrder
-from ravine.training.batches import Batches, Feed
+from ravine.training.batches import Batches, Feed, Joined
 from ravine.training.task import Task
 
 BatchSize = int | Literal["full"] | None
@@ -60,11 +63,37 @@ class Stepper:
 
     def _backward(self) -> Tensor:
         self.optimizer.zero_grad()
-        loss = self.task.loss(self.batch)
-        loss.backward()
+        if ranks.count() > 1 and not is_wrapped(self.task.model):
+            loss = self._backward_together()
+        elif isinstance(self.batch, Joined):
+            raise ValueError(
+                "a batch has fewer examples than ranks, which DDP and FSDP cannot take"
+            )
+        else:
+            loss = self.task.loss(self.batch)
+            loss.backward()
+            loss = ranks.total([loss])[0] / ranks.count() if ranks.count() > 1 else loss
         if self.clip is not None:
             _clip(self.params, self.clip)
         return loss.detach()
+
+    def _backward_together(self) -> Tensor:
+        """The gradient of all the ranks' batches joined, however uneven they are."""
+        objective = self.task.objective(self.batch)
+        params = [param for param in self.params if param.requires_grad]
+
+        def measure(evaluation: Evaluation) -> list[Tensor]:
+            grads = torch.autograd.grad(evaluation.loss, params, materialize_grads=True)
+            return [
+                evaluation.loss.detach().to(params[0].dtype),
+                *(grad.to_dense() for grad in grads),
+            ]
+
+        pool = ranks.Pool(self.task.device, like=[params[0].new_zeros(()), *params])
+        loss, *grads = average(map(objective.evaluate, objective.batches), measure, pool)
+        for param, grad in zip(params, grads, strict=True):
+            param.grad = grad
+        return loss
 
 
 class ClosureStepper(Stepper):
@@ -87,6 +116,12 @@ class ClosureStepper(Stepper):
         if self.whole_data and self.task.loss_fn and isinstance(feed, Batches) and feed.length:
             return feed.take_all()
         return super().draw()
+
+
+def is_wrapped(model: Any) -> bool:
+    """Whether DDP or FSDP averages the model's gradients already."""
+    sharded = any(kind.__name__ == "FSDPModule" for kind in type(model).__mro__)
+    return sharded or isinstance(getattr(model, "_orig_mod", model), DistributedDataParallel)
 
 
 def _clip(params: list[Tensor], limit: float) -> None:

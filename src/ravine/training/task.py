@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from ravine import ranks
 from ravine.curvature import Objective
-from ravine.curvature.closures import Closure, Evaluation, average
+from ravine.curvature.closures import Closure, Evaluation
 from ravine.training.batches import Batches, Examples, Feed, Joined, count, rows
 
 _VALIDATION_BATCH = 1024
@@ -48,28 +50,30 @@ class Task:
         return loss if isinstance(loss, Tensor) and not loss.ndim else Evaluation.read(result).loss
 
     def closure(self, batch: Any) -> Closure | Objective:
-        """What a second-order `step` takes. `Joined` batches need `loss_fn`."""
-        if isinstance(batch, Joined):
-            return self._objective(batch.batches)
-        if self.loss_fn is None:
+        """What a second-order `step` takes."""
+        if self.loss_fn is None and not isinstance(batch, Joined) and ranks.count() == 1:
             return partial(self.forward, self._placed(batch))
-        return self._objective([batch])
+        return self.objective(batch)
+
+    def objective(self, batch: Any) -> Objective:
+        """The loss of a batch, or of `Joined` ones, together with those of the other ranks."""
+        batches = batch.batches if isinstance(batch, Joined) else [batch]
+        if self.loss_fn is None:
+            return _Forwards(self.forward, batches)
+        if isinstance(batches, list):
+            return Objective(self.model, self.loss_fn, [self._pair(each) for each in batches])
+        return Objective(self.model, self.loss_fn, _Mapped(self._pair, batches))
 
     def mean_loss(self, feed: Feed) -> float:
         """The loss over all of a feed's data."""
         if isinstance(feed, Examples):
-            starts = range(0, feed.examples, _VALIDATION_BATCH)
-            batches: Iterable[Any] = [
-                rows(feed.tensors, slice(i, i + _VALIDATION_BATCH)) for i in starts
-            ]
+            starts = range(0, feed.examples, _VALIDATION_BATCH)[ranks.index() :: ranks.count()]
+            batch = Joined([rows(feed.tensors, slice(i, i + _VALIDATION_BATCH)) for i in starts])
         else:
-            batches = feed.batches if isinstance(feed, Batches) else [feed.take()]
-        if self.loss_fn is not None:
-            with torch.no_grad():
-                return float(self._objective(batches)())
+            batch = Joined(feed.batches) if isinstance(feed, Batches) else feed.take()
         # `forward` keeps its gradients: a physics-informed loss differentiates the model.
-        losses = (Evaluation(self.loss(batch), share=count(batch)) for batch in batches)
-        return float(average(losses, lambda each: [each.loss.detach()])[0])
+        with torch.set_grad_enabled(self.loss_fn is None):
+            return float(self.objective(batch)())
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -84,12 +88,6 @@ class Task:
             for layer, mode in zip(layers, modes, strict=True):
                 layer.training = mode
 
-    def _objective(self, batches: Iterable[Any]) -> Objective:
-        assert self.loss_fn is not None
-        if isinstance(batches, list):
-            return Objective(self.model, self.loss_fn, [self._pair(batch) for batch in batches])
-        return Objective(self.model, self.loss_fn, _Mapped(self._pair, batches))
-
     def _pair(self, batch: Any) -> Any:
         if not isinstance(batch, tuple | list) or len(batch) != 2:
             raise ValueError(
@@ -102,6 +100,16 @@ class Task:
         if self.device.type == "cpu":
             return batch
         return tree_map_only(Tensor, lambda tensor: tensor.to(self.device), batch)
+
+
+class _Forwards(Objective):
+    """Batches of any form, which count by their examples."""
+
+    def __init__(self, forward: Callable[[Any], Any], batches: Iterable[Any]) -> None:
+        self.model, self.batches = forward, batches
+
+    def evaluate(self, batch: Any) -> Evaluation:
+        return replace(Evaluation.read(self.model(batch)), share=count(batch))
 
 
 class _Mapped:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ravine import ranks
 from ravine.curvature.closures import Closure
 from ravine.curvature.objective import Objective
 from ravine.curvature.parameters import Parameters
@@ -68,6 +69,8 @@ class SecondOrder(LeanOptimizer):
         params = Parameters([p for p in everything if p.requires_grad])
         decayed = any(group.get("weight_decay") for group in self.param_groups)
         decay = self._spread("weight_decay", params) if decayed else None
+        if isinstance(closure, Objective) and everything[0] not in self.state:
+            ranks.copy_from_first(list(params))  # from then on, all ranks take the same steps
         problem = self._problem_type(closure, params, decay)
         layout = [i for i, p in enumerate(everything) if p.requires_grad]
         state = self.state.get(everything[0], {})

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from ravine import ranks
 from ravine.curvature.kronecker import Kronecker
 from ravine.curvature.operators import Batch, Curvature, GaussNewtonBatch
 from ravine.curvature.preconditioners import Diagonal, Factors, Preconditioner
@@ -51,8 +52,9 @@ def _measured(
 
     The exact Hessian borrows those of the Gauss-Newton matrix. A bare loss has none.
     """
+    index, count = (ranks.index(), ranks.count()) if G.problem.pool else (0, 1)
     # A generator of its own leaves the user's random numbers alone, and resumes with the state.
-    generator = torch.Generator(G.params.device).manual_seed(seed)
+    generator = torch.Generator(G.params.device).manual_seed(seed * count + index)
     rows = []
 
     def measure(batch: Batch) -> Factors:
@@ -64,4 +66,5 @@ def _measured(
             batch = GaussNewtonBatch(batch.evaluation, G.params)
         return kind.measure(batch, generator, structural)
 
-    return G.average(measure), sum(rows)
+    factors = G.average(measure)
+    return factors, round(sum(ranks.each(sum(rows))[0])) if G.problem.pool else sum(rows)
