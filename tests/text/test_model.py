@@ -124,3 +124,13 @@ def test_unseen_characters_in_a_prompt_are_named(model):
 def test_bad_options_are_named(model, options):
     with pytest.raises(ValueError, match=next(iter(options)).replace("_", "-")):
         model.sample(**options)
+
+
+@pytest.mark.parametrize("tokens", [7, 4500])
+def test_the_mean_cost_has_autograds_gradients(tokens):
+    torch.manual_seed(0)
+    layer = ClusteredSoftmax(3, tokens).double()
+    x, y = torch.randn(8, 5, 3).double().requires_grad_(), torch.randint(min(tokens, 3000), (8, 5))
+    fused, plain = layer.mean_cost(x, y), layer(x, y)[0].mean()
+    found, expected = (torch.autograd.grad(3 * f, [x, *layer.parameters()]) for f in (fused, plain))
+    torch.testing.assert_close((fused, found), (plain, expected))

@@ -1,10 +1,13 @@
 """float32 products at twice the rate, from factors rounded to bfloat16.
 
 Two neighbours along the depth share each 32 bits, and one instruction multiplies and adds both.
-Sums stay float32. Like torch, ravine does this only after
+Sums stay float32. ravine does this only within `medium_precision`, or after
 `torch.set_float32_matmul_precision("medium")`.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -21,8 +24,21 @@ PAIR = np.uint32(0)  # the `zero` that makes a tile multiply pairs
 _kernel = partial(jit.kernel, uses=[tiles, simd])
 
 
+_medium = ContextVar("medium", default=False)
+
+
+@contextmanager
+def medium_precision() -> Iterator[None]:
+    """Allow pairs for a while, and leave torch's own products as they are."""
+    token = _medium.set(True)
+    try:
+        yield
+    finally:
+        _medium.reset(token)
+
+
 def allowed(matrix: Tensor, depth: int) -> bool:
-    asked = torch.backends.mkldnn.matmul.fp32_precision == "bf16"  # type: ignore[attr-defined]
+    asked = _medium.get() or torch.backends.mkldnn.matmul.fp32_precision == "bf16"  # type: ignore[attr-defined]
     return simd.FAST_BFLOAT16 and asked and matrix.dtype == torch.float32 and depth % 2 == 0
 
 

@@ -99,7 +99,7 @@ class StreamLearner(Learner):
         )
         self.state = last.detach() * (torch.rand(len(own), 1, device=self.device) > self._RESET)
         self.position += length
-        return self.network.costs(hidden, ids[1:])[0].mean()
+        return self.network.output.mean_cost(self.network.features(hidden), ids[1:])
 
     def _optimizer(self) -> torch.optim.Optimizer:
         recipe, network = self.recipe, self.network

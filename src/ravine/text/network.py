@@ -93,8 +93,12 @@ class Network(nn.Module):
 
     def costs(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The nats that each target costs, and the logits behind them."""
-        features = self._dropped(hidden)
-        return self.output(self.projection(features) if self.projection else features, targets)
+        return self.output(self.features(hidden), targets)
+
+    def features(self, hidden: Tensor) -> Tensor:
+        """What the output layer reads."""
+        hidden = self._dropped(hidden)
+        return self.projection(hidden) if self.projection else hidden
 
     def summary(self, unit: str) -> str:
         shape, weights = self.architecture, sum(param.numel() for param in self.parameters())

@@ -22,7 +22,8 @@ _SHORTEST_MEMORY = 150  # steps
 
 _MOST_STATE = 200_000_000  # batch × length × units, each of which takes about 50 bytes
 
-_WORK_A_SECOND = 12e9  # weights × tokens that one thread trains on, roughly
+_FIXED_COST = 130_000  # of a token, whatever the model, in weights
+_WORK_A_SECOND = 14e9  # weights × tokens that one thread trains on, roughly
 _TOKENS_A_WEIGHT = 12  # the ratio that gives the lowest loss for a given amount of work
 _WEIGHTS_A_TOKEN = 1.0  # of the corpus, beyond which a larger model only overfits
 
@@ -77,15 +78,15 @@ class Job:
         if size is not None:
             return of_size(size)
         candidates = map(of_size, range(48, 2049, 48))  # whole tiles of the matrix kernel
-        return min(candidates, key=lambda each: abs(math.log(each.cost() / self._best_work())))
+        return min(candidates, key=self._misfit)
 
     def recipe(self, architecture: Architecture, given: dict[str, Any]) -> Recipe:
-        batch, length = self._batch(architecture.cost())
+        batch, length = self._batch(architecture.work())
         batch, length = given.get("batch_size", batch), given.get("sequence_length", length)
         per_step = max(1, batch * length)
         if (values := per_step * architecture.size * architecture.layers) > _MOST_STATE:
             raise ValueError(f"a step would hold {values:,} states; the limit is {_MOST_STATE:,}")
-        steps = self.budget.steps or self._tokens(architecture.cost()) / per_step
+        steps = self.budget.steps or self._tokens(architecture) / per_step
         epochs = steps * per_step / self.corpus
         lr = given.get("lr", self._rate(architecture, steps))
         chosen = {
@@ -98,17 +99,17 @@ class Job:
         }
         return Recipe(self.optimizer, **chosen | given)
 
-    def _best_work(self) -> float:
-        if self.budget.steps:
-            work = self.budget.steps * 1536 / _TOKENS_A_WEIGHT
-        else:
-            work = math.sqrt(self._tokens(1) / _TOKENS_A_WEIGHT)
-        return min(work, _WEIGHTS_A_TOKEN * self.corpus)
+    def _misfit(self, architecture: Architecture) -> float:
+        """How far a model is from the size that suits the budget and the corpus."""
+        best = min(self._tokens(architecture) / _TOKENS_A_WEIGHT, _WEIGHTS_A_TOKEN * self.corpus)
+        return abs(math.log(architecture.work() / best))
 
-    def _tokens(self, work: int) -> float:
-        """That a budget in seconds pays for."""
-        share = 1 / 3 if self.optimizer in SECOND_ORDER else 1
-        return share * (self.budget.seconds or 0) * self.threads * _WORK_A_SECOND / work
+    def _tokens(self, architecture: Architecture) -> float:
+        """That the budget pays for."""
+        if self.budget.steps:
+            return self.budget.steps * math.prod(self._batch(architecture.work()))
+        rate = self.threads * _WORK_A_SECOND / (3 if self.optimizer in SECOND_ORDER else 1)
+        return (self.budget.seconds or 0) * rate / (architecture.cost() + _FIXED_COST)
 
     def _batch(self, work: int) -> tuple[int, int]:
         if self.optimizer in SECOND_ORDER:
