@@ -45,7 +45,7 @@ def curve(make, sizes, x: Tensor, y: Tensor, seed: int, steps: int, target: floa
 
 
 def compare(sizes, rows: int, steps: int, seeds: int) -> Result:
-    """The target is the loss of torch's Wolfe search after `steps` steps; its faster mode counts."""
+    """The target is the loss after `steps` of torch's Wolfe search. Its faster mode counts."""
     torch.manual_seed(0)
     x = torch.randn(rows, sizes[0])
     y = (2 * x @ torch.randn(sizes[0], sizes[-1]) / sizes[0] ** 0.5).sin()

@@ -49,7 +49,7 @@ def time_to(points: Curve, target: float) -> float:
 
 
 def compare(what: str, sizes, x: Tensor, y: Tensor, steps: int, seeds: int) -> Result:
-    """The target is the peer's best loss in `steps` steps. The seed with the median ratio counts."""
+    """The target is the peer's best loss in `steps` steps. The median seed counts."""
     for make in ours, theirs:
         curve(make, sizes, x, y, 0, 2)
     times = []

@@ -36,7 +36,7 @@ def closure():
 optimizer = ravine.optim.LevenbergMarquardt([*net.parameters(), friction, stiffness])
 for _ in range(60):
     optimizer.step(closure)
-print(f"friction {friction:.3f} (truly 1), stiffness {stiffness:.3f} (truly 9.25)")
+print(f"friction {friction.item():.3f} (truly 1), stiffness {stiffness.item():.3f} (truly 9.25)")
 
 figure, axes = plt.subplots(figsize=(6, 3.6), layout="constrained")
 with torch.no_grad():

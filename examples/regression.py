@@ -29,14 +29,14 @@ net = nn.Sequential(
 optimizer = ravine.optim.LevenbergMarquardt(net.parameters())
 for _ in range(60):
     loss = optimizer.step(lambda: ravine.least_squares(net(x[held_out:]) - y[held_out:]))
-    optimizer.param_groups[0]["weight_decay"] = 10 * float(loss) / len(x)
+    optimizer.param_groups[0]["weight_decay"] = 60 * float(loss) / len(x)
 
 truth = table[:held_out, -1]
 predicted = net(x[:held_out]).detach()[:, 0] * spread[-1] + mean[-1]
 print(f"R² on held-out rows: {1 - (predicted - truth).square().mean() / truth.var():.3f}")
 
 figure, axes = plt.subplots(figsize=(4.5, 4.2), layout="constrained")
-axes.axline((mean[-1], mean[-1]), slope=1, color="lightgray")
+axes.axline((mean[-1].item(),) * 2, slope=1, color="lightgray")
 axes.plot(truth, predicted, ".")
 axes.set(xlabel="measured", ylabel="predicted", title="held-out rows")
 figure.savefig("regression.png")

@@ -86,3 +86,33 @@ def test_a_zero_right_side_and_a_broken_product():
     assert not conjugate_gradient(lambda v: v, torch.zeros(3), torch.ones(3)).x.any()
     with pytest.raises(ValueError, match="NaN"):
         conjugate_gradient(lambda v: v * torch.nan, torch.ones(3))
+
+
+class Waits(torch.overrides.TorchFunctionMode):
+    """Counts the calls that would make the host wait for a GPU."""
+
+    count = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.count += func.__name__ in ("__float__", "__bool__", "item", "tolist")
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(
+    ("eigenvalues", "limit"),
+    [
+        ([1, 7, 30] * 4, 250),
+        ([3, 1, -2, 5], 250),
+        (range(1, 9000, 99), 30),
+        (range(1, 9000, 99), 250),
+    ],
+)
+def test_running_ahead_gives_the_same_result_with_few_waits(eigenvalues, limit):
+    A, b = system(list(eigenvalues))
+    options = {"max_iterations": limit, "tolerance": 1e-9}
+    expected = conjugate_gradient(A.mv, b, **options)
+    with Waits() as waits:
+        found = conjugate_gradient(A.mv, b, ahead=8, **options)
+    assert (found.iterations, found.reason) == (expected.iterations, expected.reason)
+    torch.testing.assert_close([*map(vars, found.iterates)], [*map(vars, expected.iterates)])
+    assert 0 < waits.count <= 4 + found.iterations / 8

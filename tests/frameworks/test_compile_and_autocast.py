@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import ravine
 from examples.frameworks import compiled, mixed_precision
 from ravine import optim
 
@@ -64,3 +65,28 @@ def test_autocast_around_the_step_changes_nothing(name):
             optim.create(name, [p]).step()
         results.append(p)
     assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["hf", "lm", "lbfgs"])
+def test_second_order_steps_on_a_compiled_model(name):
+    plain = torch.nn.Sequential(torch.nn.Linear(2, 5), torch.nn.Tanh(), torch.nn.Linear(5, 1))
+    model, x = torch.compile(copy.deepcopy(plain.double()), backend="aot_eager"), torch.randn(30, 2)
+    for each in model, plain:
+        ravine.fit(
+            each, torch.nn.MSELoss(), (x.double(), x[:, :1].double().sin()), optimizer=name, steps=2
+        )
+    assert_close([*model.parameters()], [*plain.parameters()], rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["hf", "lm"])
+def test_second_order_steps_under_autocast(name):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
+    x = torch.randn(64, 2)
+
+    def forward(_):
+        with torch.autocast("cpu", torch.bfloat16):
+            outputs = model(x).float()
+        return torch.nn.functional.mse_loss(outputs, x[:, :1].sin()), outputs
+
+    history = ravine.fit(model, forward=forward, optimizer=name, steps=15)
+    assert history.loss[-1] < 0.05 * history.loss[0]

@@ -54,3 +54,9 @@ def test_hugging_faces_trainer_learns_and_resumes_with_muon(tmp_path):
     assert train(model, optimizer, tmp_path) < 0.3
     train(resumed, optim.Muon(resumed, lr=0.02), tmp_path, str(tmp_path / "checkpoint-15"))
     assert_close(resumed.state_dict(), model.state_dict())
+
+
+def test_lightning_steps_a_second_order_optimizer():
+    from examples.frameworks.second_order_lightning import main
+
+    assert main() < 1e-3

@@ -1,16 +1,20 @@
 """Preconditioned conjugate gradient, as a minimiser of φ(x) = ½xᵀAx − bᵀx."""
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 LinearMap = Callable[[Tensor], Tensor]
+Scalar = Any  # a float, or a tensor that stays on its device
+Step = tuple[Tensor, Scalar, Scalar]  # x, the curvature along the way there, and the next rᵀz
 Reason = Literal["converged", "stalled", "negative curvature", "iteration limit"]
 
+AHEAD = 8
 KEEP_RATIO = 1.3  # iterates ⌈1.3ʲ⌉ are kept for backtracking (Martens 2010)
 
 
@@ -43,13 +47,15 @@ def conjugate_gradient(
     max_iterations: int = 250,
     tolerance: float | None = None,
     progress: float = 5e-4,
+    ahead: int | None = None,
 ) -> Solution:
     """Solve Ax = b for a symmetric A, given as `product(v) = Av`.
 
     It stops when the residual falls to `tolerance` times b, both in the preconditioner's norm
     ("converged"), or by Martens's rule, when each of the last max(10, i/10) iterations lowered φ
     by under `progress` of its value on average ("stalled"). The last iteration needs only vᵀAv,
-    and calls `quadratic` if there is one.
+    and calls `quadratic` if there is one. Off the CPU it runs `ahead` iterations at a time before
+    it looks at their results, so that the host does not wait for the device in each.
 
     Departures from the textbook: a `start` that is worse than zero is scaled to its best length;
     and along a direction of negative curvature it takes one step downhill, as if the curvature
@@ -64,37 +70,77 @@ def conjugate_gradient(
     p = precondition(r)
     rz = _dot(r, p)
     target = tolerance**2 * (rz + 2 * abs(values[0]))
+    if rz <= target:
+        return Solution([Iterate(x, values[0])], 0, "converged")
+    ahead = (1 if b.is_cpu else AHEAD) if ahead is None else ahead
+    dot = _dot if ahead == 1 else _dot_on_device
+    steps = _steps(product, precondition, quadratic, dot, (x, r, p, rz), max_iterations)
     iterates: list[Iterate] = []
-    reason: Reason | None = "converged" if rz <= target else None
+    reason: Reason | None = None
     i, next_kept = 0, 1.0
-    while reason is None:
-        i += 1
-        if quadratic is not None and i >= max_iterations:
-            curvature = quadratic(p)
-        else:
-            curvature = _dot(p, ap := product(p))
+    for i, (x, curvature, next_rz) in enumerate(steps if ahead == 1 else _read(steps, ahead), 1):
         if not math.isfinite(curvature):
             raise ValueError("a curvature product holds NaN or infinity")
-        alpha = rz / abs(curvature) if curvature else 0.0
-        x = x.add(p, alpha=alpha)
+        alpha = _ratio(rz, abs(curvature))
         values.append(values[-1] - alpha * rz + 0.5 * alpha**2 * curvature)
         if curvature <= 0:
             reason = "negative curvature"
         elif _stalled(values, progress):
             reason = "stalled"
-        elif i >= max_iterations:
-            reason = "iteration limit"
-        else:
-            r = r.sub(ap, alpha=alpha)
-            z = precondition(r)
-            rz, previous = _dot(r, z), rz
-            p = z.add(p, alpha=rz / previous)
-            if rz <= target:
-                reason = "converged"
-            elif i >= next_kept:
-                iterates.append(Iterate(x, values[-1]))
-                next_kept = i * KEEP_RATIO
-    return Solution([*iterates, Iterate(x, values[-1])], i, reason)
+        elif i < max_iterations and (rz := next_rz) <= target:
+            reason = "converged"
+        if reason:
+            break
+        if next_kept <= i < max_iterations:
+            iterates.append(Iterate(x, values[-1]))
+            next_kept = i * KEEP_RATIO
+    return Solution([*iterates, Iterate(x, values[-1])], i, reason or "iteration limit")
+
+
+def _steps(
+    product: LinearMap,
+    precondition: LinearMap,
+    quadratic: Callable[[Tensor], float] | None,
+    dot: Callable[[Tensor, Tensor], Scalar],
+    first: tuple[Tensor, Tensor, Tensor, Scalar],
+    count: int,
+) -> Iterator[Step]:
+    """The recurrence alone. It decides nothing, so its scalars can stay on a GPU."""
+    x, r, p, rz = first
+    for _ in range(count - 1):
+        curvature = dot(p, ap := product(p))
+        alpha = _ratio(rz, abs(curvature))
+        x, r = _along(x, alpha, p), _along(r, -alpha, ap)
+        z = precondition(r)
+        rz, previous = dot(r, z), rz
+        yield x, curvature, rz
+        p = _along(z, _ratio(rz, previous), p)
+    curvature = quadratic(p) if quadratic else dot(p, product(p))
+    yield _along(x, _ratio(rz, abs(curvature)), p), curvature, 0.0
+
+
+def _read(steps: Iterator[Step], ahead: int) -> Iterator[Step]:
+    """Wait for the device once for each `ahead` steps. Those past a stop are thrown away."""
+    while batch := list(itertools.islice(steps, ahead)):
+        waiting = [each for step in batch for each in step[1:] if isinstance(each, Tensor)]
+        numbers = iter(torch.stack(waiting).tolist() if waiting else ())
+        for x, *scalars in batch:
+            curvature, rz = (next(numbers) if isinstance(s, Tensor) else s for s in scalars)
+            yield x, curvature, rz
+
+
+def _along(x: Tensor, length: Scalar, p: Tensor) -> Tensor:
+    return x.addcmul(p, length) if isinstance(length, Tensor) else x.add(p, alpha=length)
+
+
+def _ratio(a: Scalar, b: Scalar) -> Scalar:
+    if isinstance(b, Tensor):
+        return torch.where(b == 0, 0, a / b)
+    return a / b if b else 0.0
+
+
+def _dot_on_device(u: Tensor, v: Tensor) -> Tensor:
+    return u.dot(v) if u.is_mps else u.double().dot(v.double())
 
 
 def _first_point(product: LinearMap, b: Tensor, start: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""The damped Gauss-Newton equations (G + λI)d = −g, solved directly.
+"""The damped Gauss-Newton equations (G + λM)d = −g, solved directly.
 
 Besides the step, each form gives its correction for the bending of the outputs: the step that
 would have been found had the residuals included what the linear model missed at a trial point.
@@ -35,6 +35,7 @@ class Solved:
 class Equations(Protocol):
     gradient: Tensor
     gram: Tensor  # its upper triangle
+    metric: float | Tensor  # the diagonal of M
 
     def solve(self, damping: float, by_qr: bool = False) -> Solved | None:
         """None where rounding has made the damped matrix indefinite.
@@ -90,6 +91,8 @@ class _SingleBatch:
 class ResidualSpace(_SingleBatch):
     """d = −Jᵀ(JJᵀ + λI)⁻¹r, and its general form by Woodbury's identity."""
 
+    metric: float | Tensor = 1.0
+
     def __init__(self, problem: Problem, squares: Squares, dtype: torch.dtype) -> None:
         super().__init__(problem, squares, dtype)
         self.gram = self.J.residual_gram()
@@ -132,14 +135,15 @@ class ResidualSpace(_SingleBatch):
 
 
 class ParameterSpace(_SingleBatch):
-    """d = −(JᵀJ + λI)⁻¹g."""
+    """d = −(JᵀJ + λM)⁻¹g."""
 
     def __init__(self, problem: Problem, squares: Squares, dtype: torch.dtype) -> None:
         super().__init__(problem, squares, dtype)
         self.gram = self.J.parameter_gram()
+        self.metric = _metric(self.gram)
 
     def solve(self, damping: float, by_qr: bool = False) -> Solved | None:
-        shift = damping if self.ridge is None else damping + self.ridge
+        shift = damping * self.metric + (0 if self.ridge is None else self.ridge)
         return _solved(self._inverse(self.gram, shift, by_qr), shift, self.gradient, self._pulled)
 
     def _pulled(self, outputs: Outputs) -> Tensor | None:
@@ -153,10 +157,11 @@ class Accumulated:
     def __init__(self, problem: Problem, dtype: torch.dtype) -> None:
         self.problem, self.dtype, self.gradient = problem, dtype, problem.gradient.to(dtype)
         (self.gram,) = problem.average(self._gram)
+        self.metric = _metric(self.gram)
 
     def solve(self, damping: float, by_qr: bool = False) -> Solved | None:
         decay = self.problem.decay
-        shift = damping if decay is None else damping + decay.to(self.dtype)
+        shift = damping * self.metric + (0 if decay is None else decay)
         return _solved(cholesky(self.gram, shift), shift, self.gradient, self._pulled)
 
     def _gram(self, evaluation: Evaluation) -> list[Tensor]:
@@ -186,6 +191,15 @@ class Accumulated:
 
         (pulled,) = self.problem.average(pull)
         return pulled.to(self.dtype) if pulled.isfinite().all() else None
+
+
+def _metric(gram: Tensor) -> float | Tensor:
+    """Halfway between Levenberg's I and Marquardt's diag(G), which lets idle weights run away."""
+    diagonal = gram.diagonal().abs()
+    if not (mean := float(diagonal.mean())) > 0:
+        return 1.0
+    logs = (diagonal / mean + 1e-3).log_()
+    return logs.sub_(logs.mean()).mul_(0.5).exp_()
 
 
 def _solved(

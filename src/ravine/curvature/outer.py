@@ -14,7 +14,7 @@ from torch.nn import functional
 from ravine import jit
 from ravine.linalg import is_plain, matmul
 
-_PARALLEL = 100_000  # multiply-adds
+_SMALL = 100_000  # multiply-adds, below which a kernel is not worth loading
 
 
 @dataclass
@@ -77,15 +77,16 @@ class Outer:
     def write(self, matrix: Tensor, start: int) -> None:
         """Form the rows in a contiguous matrix, from column `start` on."""
         left, right = self.left, self.right
-        if not is_plain(matrix):
-            matrix.narrow(1, start, math.prod(self.widths)).copy_((left.mT @ right).flatten(1))
+        if is_plain(matrix) and left.numel() * right.shape[2] > _SMALL:
+            sides = (right, left) if right.shape[2] == 1 else (left, right)  # the long one last
+            arrays = (side.contiguous().numpy() for side in sides)
+            _write(torch.get_num_threads(), matrix.numpy(), start, *arrays)
             return
-        if right.shape[2] == 1:  # the same row either way, and the kernel runs along the right
-            left, right = right, left
-        threads = torch.get_num_threads() if left.numel() * right.shape[2] > _PARALLEL else 1
-        _write(
-            threads, matrix.numpy(), start, left.contiguous().numpy(), right.contiguous().numpy()
-        )
+        columns = matrix.narrow(1, start, math.prod(self.widths)).unflatten(1, self.widths)
+        if self.uses == 1:
+            torch.mul(left.mT, right, out=columns)
+        else:
+            columns.copy_(left.mT @ right)
 
     def dense(self) -> Tensor:
         shape = len(self.left), math.prod(self.widths)

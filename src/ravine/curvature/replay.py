@@ -1,8 +1,9 @@
 """Running a forward pass again as it ran the first time."""
 
+import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +54,15 @@ def _plain_attention(device: torch.device) -> Iterator[None]:
         torch.backends.cuda.enable_flash_sdp(before)
 
 
+def _uncompiled() -> AbstractContextManager[Any]:
+    """What `torch.compile` makes has no second derivative either."""
+    return (
+        torch.compiler.set_stance("force_eager")
+        if "torch._dynamo" in sys.modules
+        else nullcontext()
+    )
+
+
 class Replay:
     """Gives every pass the random numbers and module buffers that the first one found.
 
@@ -72,6 +82,7 @@ class Replay:
             self._repeat() if self._random else self._record(),
             torch.enable_grad(),  # a closure may call autograd.grad
             _plain_attention(self._device) if self._twice_differentiable else nullcontext(),
+            _uncompiled() if self._twice_differentiable else nullcontext(),
             scanned() if self._recurrent else nullcontext() as scan,
         ):
             yield

@@ -74,7 +74,7 @@ def _panel(zero: Any, factor: int, column: int) -> int:
 
 @kernel
 def _block(zero: Any, addresses: tuple[int, int, int], n: int, top: int, left: int) -> bool:
-    """Uᵢⱼ = (Aᵢⱼ − Σ Uₖᵢ·Uₖⱼ) / Uᵢᵢ, over k < i. Until it is done, a row holds minus the bracket."""
+    """Uᵢⱼ = (Aᵢⱼ − Σ Uₖᵢ·Uₖⱼ) / Uᵢᵢ, over k < i. An unfinished row holds minus the bracket."""
     factor, a, diagonal = addresses
     size = size_of(zero)
     band, line = PANEL_BYTES // size, np.int64(PANEL_BYTES)

@@ -113,11 +113,12 @@ def test_the_jacobian_is_exact_and_takes_few_passes_where_rows_are_independent(n
 
 
 def assert_solves(problem, G, space=None):
-    shift = 0.01 + (problem.params.zeros() if problem.decay is None else problem.decay)
-    expected = -torch.linalg.solve(G + shift.diag(), problem.gradient)
+    decay = problem.params.zeros() if problem.decay is None else problem.decay
     with torch.no_grad():
         equations = normal_equations(problem, torch.float64)
         assert space is None or isinstance(equations, space)
+        damped = G + (0.01 * equations.metric + decay).diag()
+        expected = -torch.linalg.solve(damped, problem.gradient)
         for by_qr in False, True:
             torch.testing.assert_close(equations.solve(0.01, by_qr).step, expected)
 

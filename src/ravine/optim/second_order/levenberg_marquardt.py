@@ -98,7 +98,7 @@ class LevenbergMarquardt(SecondOrder):
         visible = 4 * torch.finfo(problem.params.dtype).eps * abs(before)
         for attempt in range(1, ATTEMPTS + 1):
             solved = equations.solve(damping, precision.needs_qr(damping, g, state))
-            predicted = math.nan if solved is None else _predicted(solved, g, damping, rates)
+            predicted = math.nan if solved is None else _predicted(solved, equations, damping, rates)
             if solved is not None and predicted <= 0:
                 limit = self._options["corrections"] if -predicted > visible else 0
                 step, value, corrections = geodesic.follow(problem, solved, rates, predicted, limit)
@@ -121,14 +121,14 @@ def _scale(equations: Equations, problem: Problem) -> float:
     return abs(scale)
 
 
-def _predicted(solved: Solved, g: Tensor, damping: float, rates: float | Tensor) -> float:
-    """The model's change, αgᵀd + ½α²dᵀGd, in which dᵀGd = −gᵀd − λ‖d‖²."""
-    d = solved.step
+def _predicted(solved: Solved, equations: Equations, damping: float, rates: float | Tensor) -> float:
+    """The model's change, αgᵀd + ½α²dᵀGd, in which dᵀGd = −gᵀd − λdᵀMd."""
+    d, g = solved.step, equations.gradient
     slope = float(g.dot(d))
     if not -math.inf < slope < 0:
         return 0.0 if slope == 0 else math.nan
     share = rates if isinstance(rates, float) else float(g.dot(rates * d)) / slope
-    curvature = max(-slope - damping * float(d.dot(d)), 0.0)
+    curvature = max(-slope - damping * float(d.dot(equations.metric * d)), 0.0)
     return share * slope + 0.5 * share * min(share, 1.0) * curvature
 
 
