@@ -50,7 +50,9 @@ def backpack(model, loss_fn, x, y, v) -> Call:
     product = peer_module("backpack.hessianfree.ggnvp").ggn_vector_product_from_plist
     params, outputs = list(model.parameters()), model(x)
     loss = loss_fn(outputs, y)  # the forward pass is kept, and not timed
-    parts = [a.view_as(p) for a, p in zip(v.split([p.numel() for p in params]), params, strict=True)]
+    parts = [
+        a.view_as(p) for a, p in zip(v.split([p.numel() for p in params]), params, strict=True)
+    ]
     return lambda: torch.cat([a.flatten() for a in product(loss, outputs, params, parts)])
 
 

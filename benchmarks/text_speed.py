@@ -17,7 +17,8 @@ import re, sys, time
 start = time.perf_counter()
 from ravine import text
 text.train(sys.argv[1], sys.argv[2], steps=1, size=96)
-print(time.perf_counter() - start, int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1e3)
+peak = re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]
+print(time.perf_counter() - start, int(peak) / 1e3)
 """
 
 

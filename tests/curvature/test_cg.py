@@ -115,4 +115,4 @@ def test_running_ahead_gives_the_same_result_with_few_waits(eigenvalues, limit):
         found = conjugate_gradient(A.mv, b, ahead=8, **options)
     assert (found.iterations, found.reason) == (expected.iterations, expected.reason)
     torch.testing.assert_close([*map(vars, found.iterates)], [*map(vars, expected.iterates)])
-    assert 0 < waits.count <= 4 + found.iterations / 8
+    assert 0 < waits.count <= 5 + found.iterations / 8

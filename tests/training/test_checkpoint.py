@@ -36,10 +36,11 @@ def train(path, optimizer="adam", loader=False, stop_at=None, width=4, steps=20)
 )
 def test_an_interrupted_run_resumes_exactly(tmp_path, optimizer, loader):
     expected, whole = train(None, optimizer, loader)
+    handler = signal.getsignal(signal.SIGINT)
     with pytest.raises(Interrupted) as stop:
         train(tmp_path / "run", optimizer, loader, stop_at=10)
     assert stop.value.history.steps == 10
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
 
     model, history = train(tmp_path / "run", optimizer, loader)
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)

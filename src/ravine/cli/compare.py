@@ -50,7 +50,7 @@ def compare(
         if path.is_dir() or not path.parent.is_dir() or path.resolve() == Path(problem).resolve():
             raise ValueError(f"cannot write {path}: name a new file in a folder that exists")
     chosen: Any = problem
-    if target is not None or Path(problem).suffix[1:].isalnum() and not problem.endswith(".py"):
+    if target is not None or (Path(problem).suffix[1:].isalnum() and not problem.endswith(".py")):
         reading = {
             "missing": missing or (),
             "decimal": decimal,

@@ -50,7 +50,7 @@ def train(
     sequence_length: Annotated[int | None, Option(help="Tokens of each in a step.")] = None,
 ) -> None:
     """Train a model. What you leave out follows from the text and the budget."""
-    options = locals() | {"files": files or []}
+    options: dict[str, Any] = locals() | {"files": files or []}
     try:
         text.train(**options)
     except KeyboardInterrupt as stop:

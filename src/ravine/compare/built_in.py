@@ -21,7 +21,7 @@ _LAG = 50
 
 def mlp(*widths: int, activation: type[nn.Module] = nn.Tanh) -> nn.Sequential:
     layers = ((nn.Linear(*pair), activation()) for pair in itertools.pairwise(widths))
-    return nn.Sequential(*itertools.chain(*layers))[:-1]
+    return nn.Sequential(*[*itertools.chain(*layers)][:-1])
 
 
 def surface(
@@ -206,7 +206,7 @@ _ALL = [
     Problem(
         "pinn",
         pinn,
-        "A physics-informed net for Poisson's equation, scored by its mean squared error from the true solution.",
+        "A physics-informed net for Poisson's equation, scored against the true solution.",
         ("nesterov", "adam", "muon", "lbfgs", "hf", "lm"),
     ),
     Problem(

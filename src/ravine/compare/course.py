@@ -66,7 +66,8 @@ class Course:
             if self.planar and "max_iter" in optimizer.defaults:  # so that the path shows each one
                 optimizer.param_groups[0].update(max_iter=1)
             recorder = _Recorder(self, run, optimizer, budget.get("seconds", math.inf))
-            options = entrant.arguments(setup) | budget | {"seed": self.seed, "progress": False}
+            options: dict[str, Any] = entrant.arguments(setup) | budget
+            options |= {"seed": self.seed, "progress": False}
             if options.get("schedule") == "plateau":
                 options["validation"] = lambda: run.losses[-1]
             with warnings.catch_warnings(action="ignore"):
@@ -99,7 +100,7 @@ class Course:
     def surface(self, bounds: tuple[float, ...], seconds: float) -> Surface:
         """As fine a grid as `seconds` pay for."""
         side = int(np.clip(math.sqrt(seconds / self.measuring_seconds), 12, 80))
-        xs, ys = (np.linspace(*each, side).tolist() for each in (bounds[:2], bounds[2:]))
+        xs, ys = (np.linspace(low, high, side).tolist() for low, high in (bounds[:2], bounds[2:]))
         cells = [cell for param in self.params for cell in param.data.view(-1)]
 
         def loss_at(x: float, y: float) -> float:

@@ -109,7 +109,7 @@ def field_of(
     if unknown := set(schedules) - set(SCHEDULES):
         raise ValueError(f"unknown schedule {unknown.pop()!r}; choose from {', '.join(SCHEDULES)}")
     entrants: dict[str, Entrant] = {}
-    ways = list(itertools.product(batch_sizes or [None], schedules or [None]))
+    ways = list(itertools.product(batch_sizes or [0], schedules or [""]))
     for each, (size, schedule) in itertools.product(map(_entrant, optimizers), ways):
         each = replace(each, batch_size=size or each.batch_size, schedule=schedule or each.schedule)
         if entrants.setdefault(each.name, each) != each:

@@ -38,7 +38,8 @@ class Setup:
         if value is None or not isinstance(value.model, nn.Module):
             raise ValueError(
                 "a problem is (model, loss_fn, data) or (model, loss_fn, data, validation), "
-                f"with a torch module as its model, or a dictionary of {', '.join(cls.__annotations__)}"
+                "with a torch module as its model, "
+                f"or a dictionary of {', '.join(cls.__annotations__)}"
             )
         if isinstance(value.data, Iterator) or isinstance(value.validation, Iterator):
             raise ValueError("every run reads the data again, so it cannot be an iterator")

@@ -165,7 +165,7 @@ class _Race:
                 break
 
     def _final(self, course: Course, entrant: Entrant, standing: Standing, seconds: float) -> Run:
-        """A rate that held for a short trial may not for a whole run. Then it was one more trial."""
+        """A rate that held for a short trial may fail a whole run, which then is a trial too."""
         retries = _RETRIES if entrant.tuned and not standing.runs else 0
         while True:
             start, lr = self.clock(), standing.lr if entrant.tuned else None
@@ -196,8 +196,8 @@ class _Race:
             points = np.array([p for run in runs for p in run.path[: 1 if run.failure else None]])
             low, high = points.min(0), points.max(0)
             margin = 0.2 * (high - low) + (high == low)
-            bounds = tuple(np.stack([low - margin, high + margin], 1).ravel())  # type: ignore[assignment]
-        return self.course.surface(bounds, _SURFACE_SHARE * self.seconds)  # type: ignore[arg-type]
+            bounds = tuple(np.stack([low - margin, high + margin], 1).ravel())
+        return self.course.surface(bounds, _SURFACE_SHARE * self.seconds)
 
 
 def _problem(given: Any) -> Problem:

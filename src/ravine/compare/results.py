@@ -98,8 +98,8 @@ class Results:
     def remarks(self) -> list[str]:
         method = (
             f"Each optimizer ran for {self.run_seconds:.2g} s from each of {self.seeds} "
-            f"start{'s' * (self.seeds != 1)}. A run counts its lowest {self.metric}, and the table gives "
-            f"the median. The target is {figure(self.target)}."
+            f"start{'s' * (self.seeds != 1)}. A run counts its lowest {self.metric}, "
+            f"and the table gives the median. The target is {figure(self.target)}."
         )
         trouble = [f"{e.optimizer}: {e.status}" for e in self.results if e.status != "ok"]
         return [method, *trouble, *self.notes]

@@ -69,7 +69,8 @@ def _target(column: pd.Series, task: str | None, held: int) -> tuple[torch.Tenso
     if task == "regression" or (task is None and numeric and not few):
         if not numeric:
             raise ValueError(
-                f"column {column.name!r} holds text, such as {column.iloc[0]!r}, so it cannot be regressed"
+                f"column {column.name!r} holds text, such as {column.iloc[0]!r}, "
+                "so it cannot be regressed"
             )
         return torch.tensor(_standardised(column.to_numpy(), held)[:, None], dtype=torch.float32), 0
     if len(kinds) > min(MOST_CLASSES, len(column) // 2):

@@ -28,7 +28,7 @@ def find_broadcasts(
     if not sites:
         return []
     slots: list = [GradientEdge(node, 0) for node in sites]
-    deltas = torch.autograd.grad([root], slots, [cotangent], True, allow_unused=True)
+    deltas = torch.autograd.grad(root, slots, [cotangent], True, allow_unused=True)
     with torch.no_grad():
         found = zip(sites.items(), deltas, strict=True)
         return [

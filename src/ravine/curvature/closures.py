@@ -59,7 +59,7 @@ class Evaluation:
                 "a closure returns loss, (loss, outputs) or (loss, outputs, hidden_states), "
                 f"with the loss as a tensor; got {type(result).__name__}"
             )
-        loss, outputs, hidden = (*parts, None, None)[:3]
+        loss, (outputs, hidden) = parts[0], (*parts, None, None)[1:3]
         if loss.numel() != 1:
             raise ValueError(f"the loss must be one number, got shape {tuple(loss.shape)}")
         scales = result.scales if isinstance(result, LeastSquares) else None

@@ -81,8 +81,8 @@ def _followed(node: graph.Node) -> bool:
     u = [b.normal_(generator=generator).requires_grad_() for b in blanks if b.is_floating_point()]
     try:
         results = node.apply(*blanks)
-        pulled = results if isinstance(results, tuple) else (results,)
-        pulled = [part for part in pulled if isinstance(part, Tensor) and part.any()]
+        parts = results if isinstance(results, tuple) else (results,)
+        pulled = [part for part in parts if isinstance(part, Tensor) and part.any()]
         if not pulled:
             return True
         v = [part.detach() for part in pulled]

@@ -22,7 +22,8 @@ _REARRANGING |= {"T", "Transpose", "Permute", "Squeeze", "Unsqueeze", "ToCopy", 
 class LossHessian(Protocol):
     """H, over the tensors that the loss reads: outputs, and any weights that it penalises."""
 
-    roots: Sequence[Root]
+    @property
+    def roots(self) -> Sequence[Root]: ...
 
     def __call__(self, tangents: Sequence[Tensor]) -> list[Tensor]:
         """Hu, for u given as a tensor for each root."""

@@ -35,7 +35,7 @@ class Solved:
 class Equations(Protocol):
     gradient: Tensor
     gram: Tensor  # its upper triangle
-    metric: float | Tensor  # the diagonal of M
+    metric: float | Tensor  # the diagonal of M, which may be set in parameter space
 
     def solve(self, damping: float, by_qr: bool = False) -> Solved | None:
         """None where rounding has made the damped matrix indefinite.
@@ -58,6 +58,8 @@ def normal_equations(problem: Problem, dtype: torch.dtype) -> Equations:
 
 class _SingleBatch:
     """J, and the gradient split as Jᵀ·residuals + rest. Either part may be missing."""
+
+    metric: float | Tensor = 1.0
 
     def __init__(self, problem: Problem, squares: Squares, dtype: torch.dtype) -> None:
         self.squares, self.J = squares, JacobianMatrix(squares.blocks, problem.params, dtype)
@@ -90,8 +92,6 @@ class _SingleBatch:
 
 class ResidualSpace(_SingleBatch):
     """d = −Jᵀ(JJᵀ + λI)⁻¹r, and its general form by Woodbury's identity."""
-
-    metric: float | Tensor = 1.0
 
     def __init__(self, problem: Problem, squares: Squares, dtype: torch.dtype) -> None:
         super().__init__(problem, squares, dtype)
@@ -140,7 +140,6 @@ class ParameterSpace(_SingleBatch):
     def __init__(self, problem: Problem, squares: Squares, dtype: torch.dtype) -> None:
         super().__init__(problem, squares, dtype)
         self.gram = self.J.parameter_gram()
-        self.metric = _metric(self.gram)
 
     def solve(self, damping: float, by_qr: bool = False) -> Solved | None:
         shift = damping * self.metric + (0 if self.ridge is None else self.ridge)
@@ -154,10 +153,11 @@ class ParameterSpace(_SingleBatch):
 class Accumulated:
     """Parameter space again, with G summed over the batches, and for any loss."""
 
+    metric: float | Tensor = 1.0
+
     def __init__(self, problem: Problem, dtype: torch.dtype) -> None:
         self.problem, self.dtype, self.gradient = problem, dtype, problem.gradient.to(dtype)
         (self.gram,) = problem.average(self._gram)
-        self.metric = _metric(self.gram)
 
     def solve(self, damping: float, by_qr: bool = False) -> Solved | None:
         decay = self.problem.decay
@@ -191,15 +191,6 @@ class Accumulated:
 
         (pulled,) = self.problem.average(pull)
         return pulled.to(self.dtype) if pulled.isfinite().all() else None
-
-
-def _metric(gram: Tensor) -> float | Tensor:
-    """Halfway between Levenberg's I and Marquardt's diag(G), which lets idle weights run away."""
-    diagonal = gram.diagonal().abs()
-    if not (mean := float(diagonal.mean())) > 0:
-        return 1.0
-    logs = (diagonal / mean + 1e-3).log_()
-    return logs.sub_(logs.mean()).mul_(0.5).exp_()
 
 
 def _solved(

@@ -55,9 +55,14 @@ class Parameters(tuple[Tensor, ...]):
         return [p.data.view(-1) for p in self] if alike else []
 
     def grad(
-        self, roots: Sequence, cotangents: Sequence[Tensor] | None = None, *, graph: bool = False
+        self,
+        roots: Sequence,
+        cotangents: Sequence[Tensor] | None = None,
+        *,
+        graph: bool = False,
+        keep: bool = True,
     ) -> list[Tensor | None]:
-        """Σ cotangent·∂root/∂p for each parameter, keeping the roots' graph for later passes."""
+        """Σ cotangent·∂root/∂p for each parameter. `keep` leaves the graph for later passes."""
         live = [p for p in self if p.requires_grad]
-        found = iter(torch.autograd.grad(roots, live, cotangents, True, graph, allow_unused=True))
+        found = iter(torch.autograd.grad(roots, live, cotangents, keep, graph, allow_unused=True))
         return [next(found) if p.requires_grad else None for p in self]

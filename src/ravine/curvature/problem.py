@@ -135,8 +135,8 @@ class Problem:
         return self.average(self._loss_and_gradient)
 
     def _loss_and_gradient(self, evaluation: Evaluation) -> list[Tensor]:
-        loss = evaluation.loss
-        parts = self.params.grad([loss]) if loss.requires_grad else []
+        loss, keep = evaluation.loss, self.twice_differentiable  # compiled graphs cannot be kept
+        parts = self.params.grad([loss], keep=keep) if loss.requires_grad else []
         if all(part is None for part in parts):
             raise ValueError("the loss does not depend on the parameters: was it detached?")
         return [loss.detach(), self.params.join(parts)]

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -56,11 +57,18 @@ def _plain_attention(device: torch.device) -> Iterator[None]:
 
 def _uncompiled() -> AbstractContextManager[Any]:
     """What `torch.compile` makes has no second derivative either."""
-    return (
-        torch.compiler.set_stance("force_eager")
-        if "torch._dynamo" in sys.modules
-        else nullcontext()
-    )
+    return torch.compiler.set_stance("force_eager") if _may_compile() else nullcontext()
+
+
+def _may_compile() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def _allow_global_hooks() -> None:
+    """A compiled module warns that it calls them twice, which does ours no harm."""
+    message = "Using `torch.compile.module.` when there are global hooks"
+    if not any(text and text.pattern == message for _, text, *_ in warnings.filters):
+        warnings.filterwarnings("ignore", message)  # once: each call lets old warnings repeat
 
 
 class Replay:
@@ -105,6 +113,8 @@ class Replay:
                     if buffer.layout == torch.strided and not nn.parameter.is_lazy(buffer):
                         self._buffers.append(_Buffer.of(module, name))
 
+        if _may_compile():
+            _allow_global_hooks()
         with register_module_forward_pre_hook(note_buffers):
             yield
         self._buffers = [buffer for buffer in self._buffers if buffer.changed()]

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-ZEROS = {torch.float32: np.float32(0), torch.float64: np.float64(0)}  # the kernels' float types
+# The kernels' float types.
+ZEROS: dict[torch.dtype, np.floating] = {torch.float32: np.float32(0), torch.float64: np.float64(0)}
 
 _SMALL = 1 << 17  # bytes; the allocator reuses smaller blocks by itself
 _MOST_KEPT = 1 << 28

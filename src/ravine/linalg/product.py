@@ -99,7 +99,7 @@ def _share(
             pack_as(zero, paired, packed_b, (b[0] + d * b[1] + j * b[2], b[1], b[2]), depth, width)
             for i in range(rows[0], rows[1], band):
                 height = min(band, rows[1] - i)
-                block = (a[0] + i * a[1] + d * a[2], a[1], a[2])
+                block: tuple = (a[0] + i * a[1] + d * a[2], a[1], a[2])
                 if a[2] != size:  # a transposed A would be read a cache line a value
                     pack_as(zero, paired, packed_a, (block[0], a[2], a[1]), depth, height)
                     block = (packed_a, size, PANEL_BYTES)

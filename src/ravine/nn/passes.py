@@ -29,7 +29,7 @@ class Arguments(NamedTuple):
     weights: Sequence[Weights]
 
     def flat(self) -> list[Tensor]:
-        return [self.x, *self.state, *(w for stage in self.weights for w in stage)]  # type: ignore[misc]
+        return [self.x, *self.state, *(w for stage in self.weights for w in stage)]  # type: ignore[list-item]
 
     @classmethod
     def of(cls, cell: Cell, flat: Sequence[Tensor]) -> "Arguments":
@@ -133,7 +133,7 @@ class Pass:
         flat += [grad if next(wants) else None for grad in g_state]
         for w, delta, record in zip(self.weights, deltas, records, strict=True):
             for inputs, product, matrix in zip((self.x, record.source), delta, w, strict=False):
-                flat.append(_matrix_gradient(matrix, inputs, product) if next(wants) else None)
+                flat.append(_matrix_gradient(matrix, inputs, product) if next(wants) else None)  # type: ignore[arg-type]
             flat += [total.sum(0) if next(wants) else None for total in delta[2:]]  # type: ignore[union-attr]
         return flat
 

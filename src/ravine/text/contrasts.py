@@ -17,6 +17,7 @@ _DISTANCES = 5, 20, 50  # characters
 _BRACKETS = "()", "[]", "“”", "「」", "《》", '""'
 _WORD = re.compile(r"[^\W\d_]{4,}")
 _NEAR = 8  # words
+_LIFT = 2  # related words meet this many times more often than by chance
 _INVENTED = "blick", "wug", "gorp", "dorf", "plim", "zorb", "frell", "snarp", "trand", "morp"
 _SUBJECTS = {"singular": ("he", "she", "it"), "plural": ("they", "we", "you")}
 
@@ -53,7 +54,11 @@ def _priming(corpus: str) -> Contrast:
         for target in words[i + 1 : i + _NEAR]:
             if cue[0] != target[0] and target.start() - cue.end() in range(10, 60):
                 places[cue[0], target[0]].append((cue, target))
-    often = [pair for pair, found in places.items() if len(found) >= 5]
+    often = [
+        (cue, target)
+        for (cue, target), found in places.items()
+        if len(found) >= max(5, _LIFT * _NEAR * counts[cue] * counts[target] / len(words))
+    ]
     often.sort(key=lambda pair: -(len(places[pair]) ** 2) / (counts[pair[0]] * counts[pair[1]]))
     pairs, cases, controls = often[:_CASES], [], []
     for i, pair in enumerate(pairs):
@@ -67,7 +72,7 @@ def _priming(corpus: str) -> Contrast:
 def _closing(corpus: str, rng: np.random.Generator) -> Iterator[Contrast]:
     """The same stretches of plain text, with and without a mark opened at their start."""
     marks = re.escape("".join(_BRACKETS))
-    for opening, closing in (pair for pair in _BRACKETS if min(map(corpus.count, pair)) >= 20):
+    for opening, closing in (tuple(p) for p in _BRACKETS if min(map(corpus.count, p)) >= 20):
         left, right = _spacing(corpus, opening, closing)
         cold = []
         for distance in _DISTANCES:

@@ -15,7 +15,7 @@ def listed(paths: Paths) -> list[Path]:
 
 
 def find(paths: Paths, skip: Path | None = None) -> list[Path]:
-    """The files named, with each folder replaced by all in it that are neither hidden nor `skip`."""
+    """The files named, with each folder replaced by its files, but for hidden ones and `skip`."""
     files: list[Path] = []
     for path in listed(paths):
         if not path.exists():

@@ -19,7 +19,7 @@ _AVERAGE_POWER = 15  # the average leans on about the last 1/15 of the run, howe
 
 
 class Learner(nn.Module):
-    """The network in training, the running `average` of its weights, and the `best` such average."""
+    """The network in training, the running `average` of its weights, and the `best` average."""
 
     average_every = 1
     state: Tensor | None = None  # carried from batch to batch

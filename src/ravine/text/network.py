@@ -126,8 +126,8 @@ class Network(nn.Module):
         old = self.state_dict()
         with torch.no_grad():
             for layer in network.output.children():
-                layer.weight.mul_(0.1)
-                layer.bias.fill_(float(self.output.tokens.bias.mean()))
+                layer.get_parameter("weight").mul_(0.1)
+                layer.get_parameter("bias").fill_(float(self.output.tokens.bias.mean()))
             for name, value in network.state_dict().items():
                 if name in old:
                     value[: len(old[name])] = old[name]

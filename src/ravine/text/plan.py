@@ -26,7 +26,7 @@ class Plan:
     def read(cls, folder: Folder) -> Self:
         stored = folder.read()[2]
         try:
-            parts = {
+            parts: dict[str, Any] = {
                 "source": Source.from_stored(stored["source"], folder.path),
                 "recipe": Recipe(**stored["recipe"]),
                 "asked": Budget(**stored["asked"]),

@@ -53,7 +53,7 @@ class ClusteredSoftmax(nn.Module):
         return _MeanCost.apply(self, features.flatten(0, -2), targets.flatten(), *weights, *biases)
 
     def choices(self, y: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """For the head and each cluster in use: its number, the targets in it, their places there."""
+        """For the head and each cluster in use: its number, its targets, and their places."""
         everyone = torch.arange(len(y), device=y.device)
         if self.clusters is None:
             yield 0, everyone, y
@@ -106,7 +106,7 @@ class _MeanCost(torch.autograd.Function):
         for block, rows, choices in layer.choices(y):
             inputs, places = x[rows] if block else x, choices[:, None]
             p = linalg.matmul(inputs, weights[block].t()).add_(biases[block])
-            chances = torch.softmax(p, 1, out=p).gather(1, places)  # type: ignore[call-overload]
+            chances = torch.softmax(p, 1, out=p).gather(1, places)
             nats -= chances.clamp(min=torch.finfo(p.dtype).tiny).log().sum()
             delta = p.scatter_(1, places, chances - 1)
             own, size = slice(*layer.edges[block : block + 2]), layer.sizes[block]

@@ -47,8 +47,8 @@ class Source:
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any], folder: Path) -> Self:
-        paths = ([(folder / path).resolve() for path in stored[key]] for key in ("files", "valid"))
-        return cls(*paths, stored["encoding"])  # type: ignore[call-arg]
+        files, valid = ([(folder / p).resolve() for p in stored[key]] for key in ("files", "valid"))
+        return cls(files, valid, stored["encoding"])
 
 
 def _relative(path: Path, folder: Path) -> str:

@@ -1,7 +1,7 @@
 """The one training.fitting: batches, schedules, budgets and checkpoints."""
 
-from ravine.training.history import History, Interrupted, Validation
 from ravine.training.fitting import fit
+from ravine.training.history import History, Interrupted, Validation
 from ravine.training.schedules import SCHEDULES
 
 __all__ = ["SCHEDULES", "History", "Interrupted", "Validation", "fit"]

@@ -104,7 +104,7 @@ class Run:
 
     def _iterate(self) -> str:
         """One step and what follows it. Returns the reason to stop, if there is one."""
-        history, before = self.history, self._milestone()
+        before = self._milestone()
         try:
             if not self._step():
                 return "diverged"

@@ -58,7 +58,7 @@ def progress_bar(history: History, shown: bool | None) -> Iterator[Callable[[], 
 
 @contextmanager
 def deferred_interrupts(wanted: bool) -> Iterator[threading.Event]:
-    """Ctrl-C and SIGTERM set the event, so that the step can end first. A second one acts at once."""
+    """Ctrl-C and SIGTERM set the event, so that the step can end. A second acts at once."""
     asked = threading.Event()
     if not wanted or threading.current_thread() is not threading.main_thread():
         yield asked

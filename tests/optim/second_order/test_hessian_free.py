@@ -1,5 +1,6 @@
 import copy
 import gc
+import itertools
 import math
 
 import pytest
@@ -56,7 +57,7 @@ def test_damping_follows_rho_and_the_loss_never_rises():
         HessianFree([p]), lambda: ravine.least_squares(10 * (p[1] - p[0] ** 2), 1 - p[0]), 50
     )
     factors = set()
-    for step, following in zip(steps[:20], steps[1:], strict=False):
+    for step, following in itertools.pairwise(steps[:21]):
         factor = 1.5 if step.rho < 0.25 else 1 if step.rho <= 0.75 else 2 / 3
         factors.add(factor)
         assert following.damping == pytest.approx(

@@ -138,3 +138,16 @@ def test_a_problem_too_large_for_memory_is_refused(batches):
 def test_a_bad_option_is_named(option):
     with pytest.raises(ValueError, match=next(iter(option))):
         LevenbergMarquardt(nn.Linear(1, 1).parameters(), **option)
+
+
+@pytest.mark.parametrize("unit", [1.0, 1e-7, 1e5])
+def test_a_curve_fit_takes_any_units(unit):
+    t = torch.linspace(0, 10 * unit, 100, dtype=torch.float64)
+
+    def peak(p):
+        return p[0] * (-(((t - p[1]) / p[2]) ** 2)).exp() + p[3]
+
+    true = [5e3, 4 * unit, unit, 10]
+    y, p = peak(true), t.new_tensor([1e3, 5 * unit, 2 * unit, 0]).requires_grad_()
+    train([p], lambda: ravine.least_squares(peak(p) - y), 20)
+    assert p.abs().tolist() == pytest.approx(true, rel=1e-8)

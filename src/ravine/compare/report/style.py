@@ -10,7 +10,8 @@ from matplotlib.figure import Figure
 
 from ravine.compare.results import Results
 
-_COLOURS = "#0055cc #e8590c #0a8f4f #d6196f #111111 #7b3fe4 #00a5b8 #b58900 #8c4a2f #7f8c99 #86b300 #ff7fb0".split()  # noqa: SIM905
+_COLOURS = ["#0055cc", "#e8590c", "#0a8f4f", "#d6196f", "#111111", "#7b3fe4"]
+_COLOURS += ["#00a5b8", "#b58900", "#8c4a2f", "#7f8c99", "#86b300", "#ff7fb0"]
 _DASHES = (), (5, 2), (1.5, 1.5), (6, 2, 1.5, 2), (9, 3)
 
 

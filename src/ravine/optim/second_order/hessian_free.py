@@ -226,7 +226,7 @@ def _adapted_damping(
 
 
 def _check(options: dict[str, Any]) -> None:
-    choices = {
+    choices: dict[str, list[str | None]] = {
         "curvature": [*CURVATURES],
         "preconditioner": [*preconditioning.PRECONDITIONERS, None],
     }

@@ -15,6 +15,7 @@ from ravine.optim.lean import lean_step
 from ravine.optim.second_order import damping as rule
 from ravine.optim.second_order import geodesic, noise, precision
 from ravine.optim.second_order.base import SecondOrder, State
+from ravine.optim.second_order.metric import damping_metric
 
 FIRST_DAMPING = 1e-3  # of the trace of G
 ATTEMPTS = 16
@@ -75,6 +76,8 @@ class LevenbergMarquardt(SecondOrder):
             if not equations.gradient.any():
                 return loss
             state["scale"] = _scale(equations, problem)
+            if len(equations.gram) == problem.params.size:
+                equations.metric = damping_metric(equations.gram.diagonal(), problem.params, state)
             first = state.get("damping") or self._options["damping"]
             step, report = self._attempt(problem, equations, first, state)
             damping = _next_damping(report, problem.value, first or report.damping)
@@ -98,7 +101,9 @@ class LevenbergMarquardt(SecondOrder):
         visible = 4 * torch.finfo(problem.params.dtype).eps * abs(before)
         for attempt in range(1, ATTEMPTS + 1):
             solved = equations.solve(damping, precision.needs_qr(damping, g, state))
-            predicted = math.nan if solved is None else _predicted(solved, equations, damping, rates)
+            predicted = (
+                math.nan if solved is None else _predicted(solved, equations, damping, rates)
+            )
             if solved is not None and predicted <= 0:
                 limit = self._options["corrections"] if -predicted > visible else 0
                 step, value, corrections = geodesic.follow(problem, solved, rates, predicted, limit)
@@ -121,7 +126,9 @@ def _scale(equations: Equations, problem: Problem) -> float:
     return abs(scale)
 
 
-def _predicted(solved: Solved, equations: Equations, damping: float, rates: float | Tensor) -> float:
+def _predicted(
+    solved: Solved, equations: Equations, damping: float, rates: float | Tensor
+) -> float:
     """The model's change, αgᵀd + ½α²dᵀGd, in which dᵀGd = −gᵀd − λdᵀMd."""
     d, g = solved.step, equations.gradient
     slope = float(g.dot(d))
