@@ -25,4 +25,5 @@ plugins:
           options:
             show_root_heading: true
             show_source: false
+            heading_level: 3
             docstring_options: { warnings: false }

@@ -76,7 +76,7 @@ def heat() -> Equation:
     return Equation(net, residual, solution, torch.rand(500, 2, dtype=DOUBLE), edges(120, 3))
 
 
-def burgers(points: int = 2500) -> Equation:
+def burgers(points: int = 2500, crowded: bool = True) -> Equation:
     def solution(p: Tensor) -> Tensor:
         """By the Cole-Hopf transformation and Gauss-Hermite quadrature."""
         nodes, weights = map(torch.from_numpy, np.polynomial.hermite.hermgauss(200))
@@ -91,5 +91,6 @@ def burgers(points: int = 2500) -> Equation:
     net, stretch = perceptron(2, 20, 20, 20, 1), torch.tensor([2.0, 1.0])
     inside, edge = torch.rand(points, 2, dtype=DOUBLE), edges(300, 3)
     inside, edge = (each * stretch + 1 - stretch for each in (inside, edge))
-    inside[: points // 5, 0] *= 0.05  # a fifth of the points lie where the shock forms
+    if crowded:
+        inside[: points // 5, 0] *= 0.05  # a fifth of the points lie where the shock forms
     return Equation(net, residual, solution, inside, edge, left=-1.0)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -45,11 +46,12 @@ def adam_then_lbfgs(equation: Equation, seconds: float) -> float:
 
 
 def run(data: Path | None) -> Iterator[Result]:
-    for build in poisson, heat, burgers:
+    equations = {"Poisson": poisson, "Heat": heat, "Burgers": partial(burgers, crowded=False)}
+    for name, build in (equations | {"Burgers, points at the shock": burgers}).items():
         errors = []
         for train in ours, adam_then_lbfgs:
             train(build(), 0.01)  # imports and compilation
             torch.manual_seed(0)
             errors.append(train(build(), SECONDS))
-        what = f"{build.__name__.title()}, relative error after {SECONDS:.0f} s"
+        what = f"{name}, relative error after {SECONDS:.0f} s"
         yield Result(what, errors[0], "", "Adam, then torch's L-BFGS", errors[1])

@@ -65,12 +65,13 @@ def _explore(search: Search, may_feed_back: bool) -> None:
         search.attempt(NONLINEAR, CLEARLY)
     if slow := search.attempt(SLOW, CLEARLY):
         search.attempt(SLOWER, CLEARLY)
-    if not (slow or search.attempt(RECENT_PAST, CLEARLY)) or search.least > POOR:
-        search.attempt(LONG_MEMORY, CLEARLY)
-    if may_feed_back:
+    settled = slow or search.attempt(RECENT_PAST, CLEARLY)
+    fed_back = may_feed_back and search.attempt(FEEDBACK, BY_FAR)
+    may_need_memory = not (settled or fed_back) or search.least > POOR
+    if may_need_memory and search.attempt(LONG_MEMORY, CLEARLY) and may_feed_back:
         search.attempt(FEEDBACK, BY_FAR)
-        if slow:  # perhaps the output holds a state for longer than any reservoir can
-            search.attempt(LATCH, BY_FAR)
+    if slow and may_feed_back:  # perhaps the output holds a state for longer than any reservoir
+        search.attempt(LATCH, BY_FAR)
 
 
 def _held_out_error(model: Driven, xs: Sequences, ys: Sequences, washouts: list[int]) -> float:

@@ -1,4 +1,4 @@
-"""The one training.fitting: batches, schedules, budgets and checkpoints."""
+"""The one training loop: batches, schedules, budgets and checkpoints."""
 
 from ravine.training.fitting import fit
 from ravine.training.history import History, Interrupted, Validation
