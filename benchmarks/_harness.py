@@ -1,5 +1,6 @@
 """Timing and reporting that the benchmarks share."""
 
+import re
 import statistics
 import time
 from collections.abc import Callable
@@ -43,6 +44,11 @@ def race(calls: dict[str, Callable[[], object]], seconds: float = 0.5) -> dict[s
                 call()
                 times[name].append(time.perf_counter() - start)
     return {name: statistics.median(each) for name, each in times.items()}
+
+
+def peak_megabytes() -> float:
+    """Of this process, on Linux. getrusage's peak would include its parent's."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1e3
 
 
 def data_file(data: Path | None, name: str) -> Path:

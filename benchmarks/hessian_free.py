@@ -2,7 +2,6 @@
 
 import math
 import multiprocessing
-import resource
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -14,7 +13,7 @@ from torch.nn import functional as F
 
 import ravine
 from benchmarks import _autoencoder as autoencoder
-from benchmarks._harness import Result
+from benchmarks._harness import Result, peak_megabytes
 from ravine.optim import HessianFree
 
 ADAM_RATES, ADAM_BATCH = (3e-3, 1e-2, 3e-2), 256
@@ -48,10 +47,6 @@ def races(x: torch.Tensor) -> Iterator[Result]:
     theirs, error = min(plain, key=lambda point: point[1])
     ours = next((time for time, each in curves[30] if each <= error), math.inf)
     yield Result(f"autoencoder, time to error {error:.3g}", ours, "s", "no preconditioner", theirs)
-
-
-def peak_megabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
 def peaks_over_steps() -> list[float]:

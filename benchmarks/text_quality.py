@@ -33,13 +33,16 @@ def against_torch(data, names=("wikitext2_valid", "sanguo_yanyi_zh"), rates=(0.0
 
 
 def multiplicative(data):
-    """About 150,000 weights and 1,000 steps each, at the better of two rates."""
-    bits = {}
-    with corpus(data, "tinyshakespeare") as source:
-        for name, size, rates in ("mrnn", 228, (0.01, 0.02)), ("rnn", 326, (0.005, 0.01)):
-            models = (source.train(model=name, size=size, steps=1000, lr=lr) for lr in rates)
-            bits[name] = min(model.score(source.test).bits_per_token for model in models)
-    yield Result("MRNN on tinyshakespeare", bits["mrnn"], "bits", "RNN of equal size", bits["rnn"])
+    """About 150,000 weights each, at the best of three rates, for a short run and a longer one."""
+    for steps in 1000, 4000:
+        bits = {}
+        with corpus(data, "tinyshakespeare") as source:
+            for name, size, rate in ("mrnn", 228, 0.01), ("rnn", 326, 0.005):
+                options = {"model": name, "size": size, "steps": steps}
+                models = (source.train(lr=k * rate, **options) for k in (0.5, 1, 2))
+                bits[name] = min(model.score(source.test).bits_per_token for model in models)
+        what = f"MRNN on tinyshakespeare, {steps:,} steps"
+        yield Result(what, bits["mrnn"], "bits", "RNN of equal size", bits["rnn"])
 
 
 def words(data):
@@ -52,7 +55,7 @@ def words(data):
     yield Result("wikitext2_valid by words, 60 s", ours, "perplexity", "Kneser-Ney 5-gram", theirs)
 
 
-def hessian_free(data, rates=(0.0015, 0.003, 0.006)):
+def hessian_free(data, rates=(0.0007, 0.0014, 0.0028)):
     with corpus(data, "tinyshakespeare") as source:
 
         def loss(**options):

@@ -11,14 +11,13 @@ import torch
 from benchmarks._harness import Result, race
 from ravine import text
 
-# Linux only: getrusage's peak would include this parent process's.
 _MEASURED_RUN = """
-import re, sys, time
+import sys, time
+from benchmarks._harness import peak_megabytes
 start = time.perf_counter()
 from ravine import text
 text.train(sys.argv[1], sys.argv[2], steps=1, size=96)
-peak = re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]
-print(time.perf_counter() - start, int(peak) / 1e3)
+print(time.perf_counter() - start, peak_megabytes())
 """
 
 

@@ -158,3 +158,18 @@ def test_columns_are_found_in_any_letter_case(read):
     assert find_column(frame, " SALES") == "sales"
     with pytest.raises(ValueError, match="no column 'sails'; the columns are 'date', 'shop'"):
         find_column(frame, "sails")
+
+
+@pytest.mark.parametrize("name", ["big.csv", "big.csv.gz", "big.xlsx"])
+def test_a_table_past_the_limit_is_refused_even_when_packed(tmp_path, monkeypatch, name):
+    frame = pd.DataFrame({"y": ["1" * 200] * 500})
+    (frame.to_excel if name.endswith("xlsx") else frame.to_csv)(tmp_path / name)
+    monkeypatch.setattr("ravine.tables.rows.MOST_BYTES", 30_000)
+    with pytest.raises(ValueError, match="the limit for a table"):
+        read_table(tmp_path / name)
+
+
+@pytest.mark.parametrize("word", ["inf", "unknown"])
+def test_a_word_in_the_first_row_does_not_make_it_the_header(read, word):
+    frame = read(f"a,b,c\n{word},0.7,5\n7.8,0.9,6\n7.1,0.2,4\n").frame
+    assert list(frame) == ["a", "b", "c"] and frame["c"].tolist() == [5, 6, 4]

@@ -219,7 +219,7 @@ _ALL = [
         Problem(
             name,
             functools.partial(_lagged, task),
-            f"The {name} task over {_LAG} steps, for 100 tanh units.",
+            f"The {name} task over {_LAG} steps, for 64 tanh units.",
             ("nesterov", "rmsprop", "adam", "muon", "hf"),
         )
         for name, task in long_lag.TASKS.items()

@@ -22,6 +22,7 @@ from ravine.training.checkpoint import Tensors
 from ravine.training.randomness import seeded
 from ravine.training.task import Task
 
+_MOST_ITERATIONS = 5  # in a step of L-BFGS
 _MEASURING_SHARE = 0.04  # of a run's time
 _POINTS = 60  # on a curve, besides those of its first steps
 _PATH_POINTS = 300
@@ -63,8 +64,10 @@ class Course:
         setup, run = self.setup, Run(lr, [0.0], [0], [self.first_loss])
         try:
             optimizer = entrant.create(setup.model, lr)
-            if self.planar and "max_iter" in optimizer.defaults:  # so that the path shows each one
-                optimizer.param_groups[0].update(max_iter=1)
+            if "max_iter" in optimizer.defaults.keys() - entrant.options.keys():
+                # Short steps end on time, and a path shows each iteration.
+                most = 1 if self.planar or "steps" in budget else _MOST_ITERATIONS
+                optimizer.param_groups[0]["max_iter"] = min(most, optimizer.defaults["max_iter"])
             recorder = _Recorder(self, run, optimizer, budget.get("seconds", math.inf))
             options: dict[str, Any] = entrant.arguments(setup) | budget
             options |= {"seed": self.seed, "progress": False}
@@ -141,6 +144,7 @@ class _Recorder:
     def finish(self, history: History) -> None:
         run = self.run
         run.training_seconds = history.elapsed - self._measuring
+        run.training_loss = history.recent_loss(20)
         if history.stop_reason != "diverged" and run.steps[-1] != history.steps:
             self._measure(history)
 

@@ -81,6 +81,7 @@ class _Race:
         self.course = Course(problem, 0)
         self.standings = [Standing(entrant.name) for entrant in entrants]
         self.field = list(zip(entrants, self.standings, strict=True))  # those still in the race
+        self.best_trials: dict[str, Run] = {}
         self.clock, self.training_seconds = Clock(), 0.0
         self.running_seconds = seconds * (1 - _SURFACE_SHARE * self.course.planar)
 
@@ -145,6 +146,8 @@ class _Race:
                 trial = self._timed(self.course, entrant, lr, allowed / _TRIALS, "tuning")
                 # Without the start, or all rates that are too high would tie.
                 losses[lr] = math.inf if trial.failure else min(trial.losses[1:])
+                if tuning.best_rate(losses) == lr:
+                    self.best_trials[entrant.name] = trial
                 if self.clock() - start > allowed * (1 - 0.5 / _TRIALS):
                     break
             standing.lr, standing.tuning_seconds = tuning.best_rate(losses), self.clock() - start
@@ -170,7 +173,7 @@ class _Race:
         while True:
             start, lr = self.clock(), standing.lr if entrant.tuned else None
             run = self._timed(course, entrant, lr, seconds, f"start {course.seed + 1}:")
-            if run.failure != "diverged" or not retries or lr is None:
+            if not retries or lr is None or not tuning.broke(run, self.best_trials[entrant.name]):
                 return run
             standing.tuning_seconds += self.clock() - start
             standing.trials = sorted((dict(standing.trials) | {lr: None}).items())

@@ -16,6 +16,7 @@ class Run:
     steps: list[int] = field(default_factory=list)
     losses: list[float] = field(default_factory=list)
     failure: str = ""
+    training_loss: float = 0.0  # at the end
     training_seconds: float = 0.0  # without the time spent measuring the curve
     path: list[list[float]] = field(default_factory=list)  # of a problem with two parameters
     path_steps: list[int] = field(default_factory=list)

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Mapping
 
+from ravine.compare.results import Run
+
 _STRIDE = 8.0
 
 
@@ -29,6 +31,13 @@ def next_rate(losses: Mapping[float, float], first: float) -> float:
 def best_rate(losses: Mapping[float, float]) -> float:
     """Of rates that tie, the highest got there soonest."""
     return min(losses, key=lambda rate: (losses[rate], -rate if losses[rate] < math.inf else rate))
+
+
+def broke(run: Run, trial: Run) -> bool:
+    """Whether a whole run diverged, or did worse than a short trial even on the training data."""
+    if run.failure or trial.failure:
+        return run.failure == "diverged"
+    return min(run.losses) > min(trial.losses) and run.training_loss > trial.training_loss
 
 
 def rounded(rate: float) -> float:

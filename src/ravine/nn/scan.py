@@ -117,6 +117,10 @@ class _Adjoint(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, trace: _Trace, wanted: Sequence[bool], *grads: Any) -> tuple[Any, ...]:
         trace.save(ctx, *grads)
+        if all(g is None or (g.is_cpu and not g.count_nonzero()) for g in grads):
+            # A Jacobian asks only for this node's backward pass, and sends zeros to get it.
+            pairs = zip(trace.arguments, wanted, strict=True)
+            return tuple(torch.zeros_like(a) if want else None for a, want in pairs)
         return tuple(trace.start_pass().adjoint(trace.records, grads, wanted))
 
     @staticmethod

@@ -32,7 +32,11 @@ def find_layout(rows: Rows) -> Layout:
         return Layout(first, range(first + 1, len(cells)))
     start = _first_data_row(cells, kinds)
     header = _find_header(rows, start, width, kinds)
-    while start - 1 > (-1 if header is None else header) and _is_data(cells[start - 1], kinds):
+    while start - 1 > (-1 if header is None else header):
+        fit = _fit(cells[start - 1], kinds)
+        under_names = header is not None and fit.values >= len(fit.strays) > 0
+        if not (under_names or _is_data(cells[start - 1], kinds)):
+            break
         start -= 1
     stop = len(cells)
     while stop > start + 1 and _is_footer(cells, stop - 1, kinds):
@@ -114,7 +118,7 @@ def _is_data(row: Row, kinds: dict[int, Kind]) -> bool:
 
 
 def _find_header(rows: Rows, start: int, width: int, kinds: dict[int, Kind]) -> int | None:
-    """The fullest row of names above the data; of equals, the nearest."""
+    """The fullest row of names above the data; of equals, the nearest without values."""
     above = [i for i in range(start) if not _is_data(rows.cells[i], kinds)]
 
     def names(index: int) -> int:
@@ -124,7 +128,10 @@ def _find_header(rows: Rows, start: int, width: int, kinds: dict[int, Kind]) -> 
         distinct = {cell.strip() for cell in row if not UNIT.fullmatch(cell.strip())}
         return min(len(distinct), width) - _is_detail(row)
 
-    best = max(reversed(above), key=names, default=None)
+    def merit(index: int) -> tuple[int, bool]:
+        return names(index), not _fit(rows.cells[index], kinds).values
+
+    best = max(reversed(above), key=merit, default=None)
     if best is None or names(best) >= min(width, 2):
         return best
     nearest = rows.cells[above[-1]]

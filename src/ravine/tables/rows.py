@@ -16,6 +16,7 @@ from ravine.tables.cells import Kind, kind_of
 
 SEPARATORS = ("\t", ";", "|", ",")  # the rarer in ordinary text, the earlier
 SPACES = " "
+MOST_BYTES = 500 * 10**6  # unpacked; reading takes about 15 times as much memory
 UNSUPPORTED = {".xls", ".xlsb", ".ods", ".numbers", ".parquet", ".json", ".zip", ".npy", ".pdf"}
 
 Row = tuple[str, ...]  # the garbage collector stops visiting a tuple of text, but never a list
@@ -33,6 +34,7 @@ def read_rows(path: Path, encoding: str, sheet: str | None) -> Rows:
     suffix = path.suffix.lower()
     if suffix in UNSUPPORTED:
         raise ValueError(f"{suffix} files cannot be read: save the table as CSV or xlsx")
+    _check_size(path.stat().st_size)
     if suffix in (".xlsx", ".xlsm"):
         return _read_workbook(path, sheet)
     return _split(_read_text(path, encoding))
@@ -47,13 +49,23 @@ def _read_text(path: Path, encoding: str) -> str:
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with opener(path, "rt", encoding=encoding) as file:
-            return file.read().removeprefix("\ufeff").replace("\0", "")
+            text = file.read(MOST_BYTES + 1)
     except UnicodeError:
         raise ValueError(f"it is not {encoding} text: name its encoding with --encoding") from None
     except LookupError:
         raise ValueError(f"--encoding {encoding} is not a known encoding") from None
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise ValueError(f"it is not a whole gzip file: {error}") from None
+    _check_size(len(text))
+    return text.removeprefix("\ufeff").replace("\0", "")
+
+
+def _check_size(size: int) -> None:
+    if size > MOST_BYTES:
+        raise ValueError(
+            f"it holds over {MOST_BYTES // 10**6} MB, the limit for a table: split it, or read it "
+            "with pandas and pass the frame in Python"
+        )
 
 
 def _split(text: str) -> Rows:
@@ -121,6 +133,7 @@ def _read_workbook(path: Path, name: str | None) -> Rows:
     try:
         with warnings.catch_warnings(), path.open("rb") as file:
             warnings.simplefilter("ignore")  # about styles and extensions, never about values
+            _check_size(sum(part.file_size for part in zipfile.ZipFile(file).infolist()))
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
             sheets = {}
             for sheet in book.worksheets:

@@ -134,7 +134,7 @@ class WindowLearner(Learner):
 
     def arguments(self) -> dict[str, Any]:
         recipe = self.recipe
-        options = {"lr": recipe.lr, "weight_decay": recipe.weight_decay}
+        options = {"lr": recipe.lr}
         if recipe.optimizer == "hf":  # on batches this small, deeper solves only fit their noise
             options["max_cg_iterations"] = 1
         optimizer = optim.create(recipe.optimizer, self.network, **options)
@@ -142,6 +142,11 @@ class WindowLearner(Learner):
             "batch_size": recipe.batch_size,
             "schedule": "linear",
         }
+
+    def after_step(self, history: History) -> str:
+        """Weights decay as under AdamW, which generalises better than a penalty in the loss."""
+        torch._foreach_mul_(self._weights, 1 - history.lr[-1] * self.recipe.weight_decay)
+        return super().after_step(history)
 
     def draw(self, count: int) -> Tensor:
         starts = torch.randint(self.split.tokens, (count,)).numpy()

@@ -15,9 +15,10 @@ from ravine.training.budget import Budget
 SECOND_ORDER = ("hf", "lm", "lbfgs", "cg", "newton", "diagonal-newton")
 
 _RATES = {"muon": 0.03, "sgd": 4.0, "momentum": 1.0, "nesterov": 1.0, "adagrad": 0.05}
-_RATES |= {"adadelta": 1.0, "rmsprop": 0.002, "adamax": 0.01, "diagonal-newton": 0.05}
+_RATES |= {"adadelta": 1.0, "rmsprop": 0.002, "adamax": 0.01, "diagonal-newton": 0.05, "hf": 0.7}
 _ADAM_RATE = 0.006
 _TOUCHY = {"rnn": 0.25, "mrnn": 0.5, "mlstm": 0.7}  # their states blow up at an LSTM's rate
+_DECAYS = {"muon": 1, "adamw": 1, "hf": 0.5}
 _SHORTEST_MEMORY = 150  # steps
 
 _MOST_STATE = 200_000_000  # batch × length × units, each of which takes about 50 bytes
@@ -92,7 +93,7 @@ class Job:
         chosen = {
             "lr": lr,
             "weight_decay": self._weight_decay(lr, steps, epochs),
-            "dropout": 0.0 if self.optimizer in SECOND_ORDER else self._dropout(epochs),
+            "dropout": self._dropout(epochs),
             "batch_size": batch,
             "sequence_length": length,
             "validate_every": max(1, int(min(steps / 8, max(100, 2 * self.corpus / per_step)))),
@@ -113,7 +114,7 @@ class Job:
 
     def _batch(self, work: int) -> tuple[int, int]:
         if self.optimizer in SECOND_ORDER:
-            return 64, 48
+            return 32, 64
         batch, length = (32, 32) if work < 200_000 else (48, 32) if work < 500_000 else (64, 32)
         batch = max(batch, 16 * ranks.count())
         return min(batch, max(1, self.corpus // (4 * length))), length
@@ -129,7 +130,7 @@ class Job:
     def _weight_decay(self, lr: float, steps: float, epochs: float) -> float:
         """Decay makes weights forget in 1 / (lr · decay) steps: half the run, or one epoch."""
         memory = max(_SHORTEST_MEMORY, steps / max(2, epochs))
-        return 1 / (lr * memory) if self.optimizer in ("muon", "adamw") and lr > 0 else 0.0
+        return _DECAYS.get(self.optimizer, 0) / (lr * memory) if lr > 0 else 0.0
 
     def _dropout(self, epochs: float) -> float:
         return round(min(0.5, max(0.0, 0.15 * math.log(epochs / 2))), 2)
