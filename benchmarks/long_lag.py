@@ -18,6 +18,7 @@ from ravine.compare.long_lag import SOLVED, TASKS, Network
 
 BUDGETS = {100: 60, 200: 300}  # seconds, for each length
 COMPARED = "addition", "temporal-order", "memorisation"
+COMPARED_SECONDS = 30
 CHECK_SECONDS = 0.5
 
 # Each first-order method, with the rates that it is tried at.
@@ -68,15 +69,24 @@ def results(name: str, length: int, seconds: float, method: str, seed: int = 0) 
 
 
 def run(data: Path | None) -> Iterator[Result]:
+    yield from hessian_free()
+    yield from rivals()
+
+
+def hessian_free() -> Iterator[Result]:
+    attempt("addition", 10, 0.1)  # imports and compilation
     for length, seconds in BUDGETS.items():
         for name in TASKS:
             if name != "xor":
                 yield from results(name, length, seconds, "hf")
     for length in 20, 30, 50, 100:
         yield from results("xor", length, BUDGETS[100], "hf")
+
+
+def rivals() -> Iterator[Result]:
     for name in COMPARED:
         for method in METHODS[1:]:
-            yield from results(name, 100, BUDGETS[100], method)
+            yield from results(name, 100, COMPARED_SECONDS, method)
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ def sample(count):
 def test_on_much_data_the_batch_grows_and_the_step_shrinks(count):
     torch.manual_seed(1)
     history, sizes = fitted(sample(count) if count else sample, steps=40)
-    assert min(sizes) >= [100] and sizes[0][0] < 300 and sizes[-1][0] > 1500
+    assert min(sizes) >= [100] and sizes[0][0] < 400 and sizes[-1][0] > 2500
     assert history.lr[0] == 1 and history.lr[-1] < 0.1
     assert history.loss[-1] < 0.015  # the noise alone gives 0.01
 

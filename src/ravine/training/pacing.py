@@ -13,7 +13,7 @@ from ravine.optim.second_order.noise import NOISY
 from ravine.training.batches import Batches, Examples, Exhausted, Joined, Restarted
 from ravine.training.steppers import ClosureStepper
 
-FIRST_BATCH = 128  # examples
+FIRST_BATCH = 256  # examples
 GROWTH = 16.0  # of the batch, over the whole budget
 
 

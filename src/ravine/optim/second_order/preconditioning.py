@@ -14,8 +14,8 @@ from ravine.optim.second_order.base import State
 PRECONDITIONERS: dict[str, type[Preconditioner]] = {"kronecker": Kronecker, "diagonal": Diagonal}
 
 MEMORY = 0.7  # the old factors' weight in the running average
-WORK_SHARE = 0.1
-MAX_AGE = 20  # steps
+WORK_SHARE = 0.05
+MAX_AGE = 40  # steps
 MAX_DRIFT = 5.0  # of λ, as a factor either way
 
 
