@@ -13,7 +13,7 @@ from benchmarks import _autoencoder as autoencoder
 from benchmarks._harness import Result
 from ravine import ranks
 
-STEPS, EXAMPLES = 6, 10_000
+STEPS, EXAMPLES = 10, 10_000
 BANDWIDTH, LATENCY = 1.25e9, 50e-6  # of the network that the prediction assumes: 10 Gbit/s
 
 
@@ -30,7 +30,7 @@ def steps(model, x):
 def be_a_rank():
     ranks.join()
     model, x = autoencoder.network(), torch.rand(EXAMPLES, autoencoder.SIZES[0])
-    steps(copy.deepcopy(model), x[:200])  # loads the kernels
+    steps(copy.deepcopy(model), x[::2].clone())  # loads the kernels, and maps the memory
     sizes, all_reduce = [], dist.all_reduce
     dist.all_reduce = lambda tensor: (sizes.append(tensor.nbytes), all_reduce(tensor))
     two = steps(copy.deepcopy(model), x[ranks.index() :: 2].clone())

@@ -132,3 +132,11 @@ def test_mistakes_are_named():
         with pytest.raises(ValueError, match=message):
             call()
     assert model.generate(5).shape == (5, 2)
+
+
+def test_a_readout_that_runs_away_hands_over_to_a_stiffer_one():
+    series = np.sin(np.arange(600) / 5)
+    model = ESNGenerator(50, difference=False, random_state=0).fit(series)
+    model._readouts[0, -2] += 0.5  # more of the last value: the loop now grows
+    path = model.generate(500)
+    assert np.abs(path).max() < 1.2 and path[-200:].std() == pytest.approx(0.7, abs=0.1)

@@ -100,6 +100,19 @@ class Driven:
         y = self.close_loop(weights, x, start)
         return self.close_loop(weights, x, start, NARROW) if self.ran_away(y) else y
 
+    def generate(self, readouts: list[np.ndarray], steps: int, start: Position) -> np.ndarray:
+        """A loop with no inputs. Shortly before one readout runs away, the next takes over."""
+        y, done, (low, high) = np.empty((steps, self.outputs)), 0, self._limits(NARROW)
+        for weights in readouts:
+            y[done:] = path = self.close_loop(weights, np.empty((steps - done, 0)), start)
+            if len(readouts) == 1 or not self.ran_away(path):
+                return y
+            good = max(int(((path < low) | (path > high)).any(axis=1).argmax()) - FIRST_STEPS, 0)
+            history = self.y.undo(np.vstack([start.output, path[:good]]))
+            start, done = self.position_after(history, start.state), done + good
+        y[done:] = self.close_loop(readouts[-1], np.empty((steps - done, 0)), start, NARROW)
+        return y
+
     def ran_away(self, y: np.ndarray) -> bool:
         low, high = self._limits(WIDE)
         return bool((((y == low) | (y == high)) & (low < high)).any())
@@ -125,24 +138,25 @@ class Driven:
         return [self.y.undo(y) for y in ys]
 
     def features(
-        self, xs: list[np.ndarray], noisy: bool = False
+        self, xs: list[np.ndarray], noisy: bool = False, state: np.ndarray | None = None
     ) -> Iterator[tuple[list[Piece], np.ndarray]]:
-        """The rows [h, x] for new inputs, from rest, a chunk at a time."""
+        """The rows [h, x] for new inputs, from `state` or from rest, a chunk at a time."""
 
         def columns(pieces: list[Piece]) -> np.ndarray:
             return self.x.apply(streaming.join(xs, pieces))
 
         noise = self._draw_noise if noisy and self.reservoir.noise else None
-        return streaming.tables(self.network, [len(x) for x in xs], columns, self.rest.state, noise)
+        state = self.rest.state if state is None else state
+        return streaming.tables(self.network, [len(x) for x in xs], columns, state, noise)
 
     def _draw_noise(self, rows: int) -> np.ndarray:
         self.rows += rows
         return self.reservoir.draw_noise(self.rows - rows, rows)
 
-    def position_after(self, history: np.ndarray) -> Position:
+    def position_after(self, history: np.ndarray, state: np.ndarray | None = None) -> Position:
         """Where a model whose input is its own last output stands, after this history."""
-        state = self.rest.state
-        for _, table in self.features([history[:-1]]):
+        state = self.rest.state if state is None else state
+        for _, table in self.features([history[:-1]], state=state):
             state = table[-1, : self.network.units]
         return Position(state, self.x.apply(history[-1]))
 

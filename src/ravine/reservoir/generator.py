@@ -118,8 +118,9 @@ class ESNGenerator(Estimator):
             signal = rehearsal.signal(past, self.difference_)
             start, level, length = model.position_after(signal), past[-1], len(signal)
         rung = length.bit_length() - 1
-        weights = self._readouts[self._by_history[rung] if rung < len(self._by_history) else 0]
-        values = model.y.undo(model.close_loop(weights, np.empty((steps, 0)), start))
+        first = int(self._by_history[rung]) if rung < len(self._by_history) else 0
+        stiffer = [] if self.difference_ else self._readouts[1 : first or None][::-1]
+        values = model.y.undo(model.generate([self._readouts[first], *stiffer], steps, start))
         values = level + values.cumsum(axis=0) if self.difference_ else values
         return values[:, 0] if self._flat else values
 
@@ -170,9 +171,7 @@ def _choose(given: dict[str, Any], series: Sequence[np.ndarray]) -> dict[str, An
     if max(map(len, latest)) >= FEWEST_TO_SEARCH + washout:
         for opening in OPENINGS:
             search.attempt(opening, 0.9)
-        search.attempt(
-            {"difference": True}, 0.5
-        )  # a sum of steps can drift, so it must win clearly
+        search.attempt({"difference": True}, 0.5)  # a sum of steps can drift: it must win clearly
         for _ in range(2):
             for name, ladder in LADDERS.items():
                 search.climb(name, ladder, 0.85)

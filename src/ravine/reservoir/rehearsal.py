@@ -24,7 +24,7 @@ RIDGES = tuple(10.0**power for power in (-20, -15, -12, -9, -7, -5, -3, -1, 1)) 
 FALLBACK_JITTERS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
 HISTORIES = tuple(2**power for power in range(9))  # steps; after twice the last, the start is gone
 EXACT = 1e-24  # a squared error that is all rounding, so that exact models tie
-LONG_RUN, RUNAWAY = 600, 10.0  # steps, and the factor on the error of a loop that runs away in them
+LONG_RUN, RUNAWAY = 600, 2.0  # steps, and the factor on the error of a loop that runs away in them
 HOPELESS = 1000  # times the least error; the rest of a ladder is then skipped
 
 
@@ -74,7 +74,7 @@ class Rehearsal:
         return found
 
     def readouts(self, best: Candidate) -> tuple[np.ndarray, np.ndarray]:
-        """Readouts fitted to all the rows, `best` first, and the one for each of `HISTORIES`.
+        """Readouts fitted to all the rows, `best` and then the stiffest, and one for each history.
 
         After a short history the state still shows that it began at rest, which throws a precise
         readout far off. So such starts are tried on the data, beside stiffer readouts.
@@ -84,12 +84,11 @@ class Rehearsal:
         stiffer = [(j, max(best.ridge, everything.scale() * j**2)) for j in FALLBACK_JITTERS]
         penalties = [(best.jitter, best.ridge), *(p for p in stiffer if p[1] > best.ridge)]
         found = np.array([self._jittered(everything, j).solve(ridge) for j, ridge in penalties])
-        picks = [0]
+        picks = []
         for start, truth in self._cold_starts():
             errors = [self._error(each, start, truth) for each in found]
             picks.append(int(np.argmin([errors[0] / 2, *errors[1:]])))  # in doubt, keep the best
-        kept, by_history = np.unique(picks, return_inverse=True)
-        return found[kept], by_history[1:]
+        return found, np.array(picks, np.int64)
 
     def _cold_starts(self) -> Iterator[tuple[Position, np.ndarray]]:
         """Positions after each length of history that the data allow, and what follows them."""
