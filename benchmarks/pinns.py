@@ -46,8 +46,9 @@ def adam_then_lbfgs(equation: Equation, seconds: float) -> float:
 
 
 def run(data: Path | None) -> Iterator[Result]:
-    equations = {"Poisson": poisson, "Heat": heat, "Burgers": partial(burgers, crowded=False)}
-    for name, build in (equations | {"Burgers, points at the shock": burgers}).items():
+    equations = {"Poisson": poisson, "Heat": heat, "Burgers, points at the shock": burgers}
+    equations |= {f"Burgers, {n:,} uniform": partial(burgers, n, False) for n in (10_000, 2500)}
+    for name, build in equations.items():
         errors = []
         for train in ours, adam_then_lbfgs:
             train(build(), 0.01)  # imports and compilation
