@@ -116,3 +116,16 @@ def test_running_ahead_gives_the_same_result_with_few_waits(eigenvalues, limit):
     assert (found.iterations, found.reason) == (expected.iterations, expected.reason)
     torch.testing.assert_close([*map(vars, found.iterates)], [*map(vars, expected.iterates)])
     assert 0 < waits.count <= 5 + found.iterations / 8
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_on_any_positive_system_it_descends_to_the_solution(seed):
+    torch.manual_seed(seed)
+    size = int(torch.randint(1, 30, ()))
+    A, b = system(10 ** (3 * torch.rand(size)), seed)
+    scales, start = torch.rand_like(b) + 0.1, torch.randn_like(b) if seed % 2 else None
+    solution = conjugate_gradient(A.mv, b, start, precondition=scales.mul, progress=-1)
+    values = [each.value for each in solution.iterates]
+    assert values == pytest.approx([model(A, b, each.x) for each in solution.iterates])
+    assert values == sorted(values, reverse=True)
+    torch.testing.assert_close(solution.x, torch.linalg.solve(A, b))

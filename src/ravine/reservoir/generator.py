@@ -119,7 +119,7 @@ class ESNGenerator(Estimator):
             start, level, length = model.position_after(signal), past[-1], len(signal)
         rung = length.bit_length() - 1
         first = int(self._by_history[rung]) if rung < len(self._by_history) else 0
-        stiffer = [] if self.difference_ else self._readouts[1 : first or None][::-1]
+        stiffer: Any = [] if self.difference_ else self._readouts[1 : first or None][::-1]
         values = model.y.undo(model.generate([self._readouts[first], *stiffer], steps, start))
         values = level + values.cumsum(axis=0) if self.difference_ else values
         return values[:, 0] if self._flat else values
