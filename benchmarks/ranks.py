@@ -18,7 +18,8 @@ BANDWIDTH, LATENCY = 1.25e9, 50e-6  # of the network that the prediction assumes
 
 
 def steps(model, x):
-    """Seconds a step, at a fixed CG depth so that every run does the same work."""
+    """Seconds a step on a copy, at a fixed CG depth so that every run does the same work."""
+    model = copy.deepcopy(model)
     optimizer = ravine.optim.HessianFree(model.parameters(), max_cg_iterations=5)
     objective = ravine.Objective(model, autoencoder.loss_fn, [(x, x)])
     start = time.perf_counter()
@@ -30,13 +31,14 @@ def steps(model, x):
 def be_a_rank():
     ranks.join()
     model, x = autoencoder.network(), torch.rand(EXAMPLES, autoencoder.SIZES[0])
-    steps(copy.deepcopy(model), x[::2].clone())  # loads the kernels, and maps the memory
+    own = x[ranks.index() :: 2].clone()
+    steps(model, own)  # each size runs once untimed, to load the kernels and map the memory
     sizes, all_reduce = [], dist.all_reduce
     dist.all_reduce = lambda tensor: (sizes.append(tensor.nbytes), all_reduce(tensor))
-    two = steps(copy.deepcopy(model), x[ranks.index() :: 2].clone())
+    two = steps(model, own)
     if ranks.index() == 0:
         with ranks.alone():
-            one, fixed = steps(copy.deepcopy(model), x), steps(copy.deepcopy(model), x[:16])
+            _, one, _, fixed = (steps(model, each) for each in (x, x, x[:16], x[:16]))
         print(one, two, fixed, sum(sizes) / STEPS, len(sizes) / STEPS)
 
 
