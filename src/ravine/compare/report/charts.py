@@ -30,7 +30,7 @@ def charts(results: Results) -> Iterator[tuple[str, str, Figure, list[str]]]:
         ),
         (
             "Sensitivity to the learning rate",
-            "Short tuning runs. Crosses mark divergence.",
+            "Short tuning runs. Crosses mark rates that diverged, or failed a whole run.",
             tuned,
             lambda ax: _draw_rates(ax, results, tuned),
         ),
