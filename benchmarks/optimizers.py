@@ -36,20 +36,18 @@ print(time.perf_counter() - start)
 
 # Linux can reset the peak of resident memory, so the state and compilation are left out.
 TEMPORARIES = """
-import pathlib, re, torch
+import pathlib, torch
+from benchmarks._harness import peak_megabytes
 from {library} import optim
-
-def peak():
-    return int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
 
 params = [torch.ones(25_000_000, requires_grad=True)]
 params[0].grad = torch.ones(25_000_000)
 optimizer = optim.NAdam(params)
 optimizer.step()
 pathlib.Path("/proc/self/clear_refs").write_text("5")
-before = peak()
+before = peak_megabytes()
 optimizer.step(), optimizer.step()
-print((peak() - before) / 1000)
+print(peak_megabytes() - before)
 """
 
 

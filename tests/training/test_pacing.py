@@ -28,7 +28,7 @@ def test_on_much_data_the_batch_grows_and_the_step_shrinks(count):
     history, sizes = fitted(sample(count) if count else sample, steps=40)
     assert min(sizes) >= [100] and sizes[0][0] < 400 and sizes[-1][0] > 2500
     assert history.lr[0] == 1 and history.lr[-1] < 0.1
-    assert history.loss[-1] < 0.015  # the noise alone gives 0.01
+    assert history.loss[-1] < 0.012  # the noise alone gives 0.01
 
 
 def test_little_data_is_taken_whole_with_whole_steps():

@@ -51,7 +51,7 @@ def find_uses(
     wanted: list = [*slots, *(params[i] for i in others)]
     if not wanted:
         return [], {}
-    found = iter(torch.autograd.grad([*roots], wanted, cotangents, True, allow_unused=True))  # type: ignore[arg-type]
+    found = iter(torch.autograd.grad(roots, wanted, cotangents, True, allow_unused=True))  # type: ignore[arg-type]
     uses: list[Use] = []
     with torch.no_grad():
         for node, read in sites:
